@@ -1,0 +1,65 @@
+"""Quantised Gemma and Llama models on Apple Silicon: right, or a loud error."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mlx_engine.errors import (
+    ContextLengthError,
+    EngineError,
+    GrammarError,
+    InvalidRequestError,
+    LossyEncodingError,
+    MemoryBudgetError,
+    ModelLoadError,
+    UnmappedTokenError,
+    VocabularyMismatchError,
+)
+
+if TYPE_CHECKING:
+    from mlx_engine.engine import Engine, ModelInfo
+    from mlx_engine.loader import load
+    from mlx_engine.response import Chunk, Response, Timings, TokenLogprob, Usage
+    from mlx_engine.stats import Stats
+    from mlx_engine.text.tokenizer import Tokenizer
+
+# Imported on first use, so that `--help` and the tokenizer do not wait for MLX.
+_HOMES = {
+    "Chunk": "response",
+    "Engine": "engine",
+    "ModelInfo": "engine",
+    "Response": "response",
+    "Stats": "stats",
+    "Timings": "response",
+    "TokenLogprob": "response",
+    "Tokenizer": "text.tokenizer",
+    "Usage": "response",
+    "load": "loader",
+}
+
+__all__ = [
+    "Chunk",
+    "ContextLengthError",
+    "Engine",
+    "EngineError",
+    "GrammarError",
+    "InvalidRequestError",
+    "LossyEncodingError",
+    "MemoryBudgetError",
+    "ModelInfo",
+    "ModelLoadError",
+    "Response",
+    "Stats",
+    "Timings",
+    "TokenLogprob",
+    "Tokenizer",
+    "UnmappedTokenError",
+    "Usage",
+    "VocabularyMismatchError",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mlx_engine' has no attribute {name!r}")
+    return getattr(import_module(f"mlx_engine.{_HOMES[name]}"), name)

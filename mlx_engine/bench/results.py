@@ -1,0 +1,65 @@
+"""What a row of the benchmark measured, and how it is timed."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Result:
+    """`ours` and `baseline` are paired runs. The score is their ratio, or `ours` alone if there is no baseline."""
+
+    name: str
+    unit: str
+    ours: Sequence[float]
+    baseline: Sequence[float] = ()
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def scores(self) -> Sequence[float]:
+        return [a / b for a, b in zip(self.ours, self.baseline, strict=True)] if self.baseline else self.ours
+
+    @property
+    def is_met(self) -> bool | None:
+        score = statistics.median(self.scores)
+        if self.at_least is not None:
+            return score >= self.at_least
+        return None if self.at_most is None else score <= self.at_most
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "unit": self.unit,
+            "ours": statistics.median(self.ours),
+            "baseline": statistics.median(self.baseline) if self.baseline else None,
+            "score": statistics.median(self.scores),
+            "spread": [min(self.scores), max(self.scores)],
+            "at_least": self.at_least,
+            "at_most": self.at_most,
+            "met": self.is_met,
+        }
+
+
+def interleave(
+    ours: Callable[[T], R], baseline: Callable[[T], R], cases: Iterable[T]
+) -> tuple[list[R], list[R]]:
+    """Runs both sides on each case, taking turns to go first so that drift favours neither."""
+    sides: list[tuple[Callable[[T], R], list[R]]] = [(ours, []), (baseline, [])]
+    for index, case in enumerate(cases):
+        for run, results in reversed(sides) if index % 2 else sides:
+            gc.collect()
+            results.append(run(case))
+    return sides[0][1], sides[1][1]
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started

@@ -1,0 +1,60 @@
+"""Rows with one request at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mlx_engine.bench.contest import Arena, Contest, Run
+from mlx_engine.bench.prompts import PROSE, filler, take
+from mlx_engine.bench.results import Result, interleave
+
+LEVEL = 0.97  # level with the baseline, allowing for noise
+
+
+def decode(arena: Arena) -> Iterator[Result]:
+    for contest in arena.precisions:
+        prompts = [contest.engine.tokenizer.encode_chat(text) for text in take(PROSE, arena.repeats)]
+        ours, theirs = race(contest, prompts, 48)
+        yield rates(f"decode, prose, {contest.label}", ours, theirs, LEVEL)
+        yield _peaks(f"decode, peak memory, {contest.label}", ours, theirs, 1.1)
+
+
+def prefill(arena: Arena) -> Iterator[Result]:
+    for contest in arena.precisions:
+        # The CPU's quantised kernels read about ten tokens a second.
+        length = 64 if contest.is_quantised and not arena.device.is_gpu else 2048
+        length = min(length, contest.engine.max_length - 1)
+        prompts = [filler(contest.engine.tokenizer, length, seed) for seed in range(arena.repeats)]
+        ours, theirs = race(contest, prompts, 1)
+        name = f"prefill of {length}, {contest.label}"
+        speeds = ([length / run.first_token_seconds for run in side] for side in (ours, theirs))
+        yield Result(name, "tokens/s", next(speeds), next(speeds), at_least=LEVEL)
+        yield _peaks(f"{name}, peak memory", ours, theirs, 1.1)
+
+
+def host_bound(arena: Arena) -> Iterator[Result]:
+    contest = arena.host_bound
+    prompts = [filler(contest.engine.tokenizer, 16, seed) for seed in range(3 * arena.repeats)]
+    yield rates("host-bound, one request", *race(contest, prompts, 100), LEVEL)
+
+
+def race(
+    contest: Contest, prompts: list[list[int]], count: int, **options: Any
+) -> tuple[list[Run], list[Run]]:
+    return interleave(
+        lambda prompt: contest.ours(prompt, count, **options),
+        lambda prompt: contest.theirs(prompt, count),
+        prompts,
+    )
+
+
+def rates(name: str, ours: list[Run], theirs: list[Run], at_least: float | None) -> Result:
+    # A reply of one token has no rate.
+    pairs = [pair for pair in zip(ours, theirs, strict=True) if min(len(run.tokens) for run in pair) > 1]
+    return Result(
+        name, "tokens/s", [a.decode_rate for a, _ in pairs], [b.decode_rate for _, b in pairs], at_least
+    )
+
+
+def _peaks(name: str, ours: list[Run], theirs: list[Run], at_most: float) -> Result:
+    peaks = [[run.peak_bytes / 1e6 for run in side] for side in (ours, theirs)]
+    return Result(name, "MB", peaks[0], peaks[1], at_most=at_most)

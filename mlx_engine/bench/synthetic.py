@@ -1,0 +1,65 @@
+"""Writes checkpoints with random weights, for measuring and testing without a download."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import tokenizers
+from mlx import nn
+from mlx.utils import tree_flatten, tree_unflatten
+from mlx_lm.utils import _get_classes
+
+_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}<|eot_id|>"
+    "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+
+def write_byte_tokenizer(folder: Path, size: int) -> None:
+    """Four control tokens, the 256 bytes, then pairs of letters up to `size` entries (at most 936)."""
+    controls = ["<bos>", "<eos>", "<|turn|>", "<|eot_id|>"]
+    letters = "etaoinshrdlcumwfgypbvkjxqz"
+    merges = [(first, second) for first in letters for second in letters][: size - 260]
+    tokens = [*controls, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({token: i for i, token in enumerate(tokens)}, merges)
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(controls)
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"bos_token": "<bos>", "eos_token": "<eos>", "chat_template": _TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def write_random_model(
+    folder: Path, config: dict[str, Any], dtype: str = "float32", quantization: dict[str, Any] | None = None
+) -> None:
+    """`quantization` is mlx-lm's config entry: bits, group_size, mode, and exceptions by module path."""
+    model_class, args_class = _get_classes(config)
+    model = model_class(args_class.from_dict(copy.deepcopy(config)))
+    shapes = [(name, weight.shape) for name, weight in tree_flatten(model.parameters())]
+    weights = [(name, _random(name, shape, mx.random.key(i))) for i, (name, shape) in enumerate(shapes)]
+    model.update(tree_unflatten(weights))
+    model.set_dtype(getattr(mx, dtype))
+    if quantization:
+        common = {key: value for key, value in quantization.items() if key in ("bits", "group_size", "mode")}
+        nn.quantize(
+            model,
+            class_predicate=lambda path, m: hasattr(m, "to_quantized") and quantization.get(path, common),
+        )
+        config = {**config, "quantization": quantization}
+    folder.mkdir(parents=True, exist_ok=True)
+    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _random(name: str, shape: tuple[int, ...], key: mx.array) -> mx.array:
+    """Scaled so that every layer matters: with the usual initial values a model repeats its last token."""
+    noise = mx.random.normal(shape, key=key)
+    if len(shape) > 1:
+        return noise * float(shape[-1] ** -0.5)
+    return 0.1 * noise + (0 if name.endswith("bias") else 1)

@@ -1,0 +1,49 @@
+"""`mlx-engine bench`: runs the benchmark's rows and prints them."""
+
+import contextlib
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from mlx_engine.bench.contest import Arena
+from mlx_engine.bench.suite import GROUPS, describe_machine
+from mlx_engine.cli.terminal import note, printable
+from mlx_engine.errors import InvalidRequestError
+
+
+def run(model: str | None, only: list[str], repeats: int, as_json: bool) -> None:
+    if unknown := set(only) - set(GROUPS):
+        raise InvalidRequestError(f"There is no group {min(unknown)!r}. Use {', '.join(GROUPS)}.")
+    rows: list[dict[str, Any]] = []
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as closing:
+        arena = Arena(model, repeats, Path(scratch), closing)
+        machine = describe_machine(arena)
+        for name in only or GROUPS:
+            note(f"Measuring: {name}")
+            rows += (result.summary() for result in GROUPS[name](arena) if result.ours)
+    if as_json:
+        print(json.dumps({"machine": machine, "repeats": repeats, "rows": rows}, indent=2))
+        return
+    print(printable(", ".join(f"{key}: {value}" for key, value in machine.items())))
+    table = Table("Work", "Ours", "Baseline", "Unit", "Median (range)", "Target", box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*_cells(row))
+    console = Console(markup=False, highlight=False)
+    console.width = console.width if console.is_terminal else 160
+    console.print(table)
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    times = "" if row["baseline"] is None else "x"
+    low, high = row["spread"]
+    target = ""
+    if row["met"] is not None:
+        bound = f">= {row['at_least']}" if row["at_most"] is None else f"<= {row['at_most']}"
+        target = f"{bound}{times} {'met' if row['met'] else 'MISSED'}"
+    baseline = f"{row['baseline']:.4g}" if times else ""
+    score = f"{row['score']:.2f}{times} ({low:.2f}-{high:.2f})"
+    return [row["name"], f"{row['ours']:.4g}", baseline, row["unit"], score, target]

@@ -1,0 +1,96 @@
+"""The flags that commands share. Each is a Python name with dashes."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+import mlx_engine
+from mlx_engine.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from mlx_engine.engine import Engine
+
+Model = Annotated[
+    str | None,
+    Option(
+        "--model", "-m", help="A Hub id or a folder. Default: Llama 3.2 3B on a GPU, SmolLM2-135M on the CPU."
+    ),
+]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
+System = Annotated[str | None, Option(help="A system message.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    model: Model = None
+    revision: Revision = None
+    tokenizer: Annotated[str | None, Option(help="A Hub id or folder, in place of the model's own.")] = None
+    quantize: Annotated[int | None, Option(help="Bits to quantise a full-precision model to.")] = None
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None
+    context_length: Annotated[int | None, Option(help="A lower limit than the model's.")] = None
+    kv_budget: Annotated[str | None, Option(help="Memory for all KV, such as 2GB.")] = None
+    max_running: Annotated[int, Option(help="Requests that share a pass.")] = 16
+    prefix_cache: Annotated[bool, Option(help="Resume from prompts that start the same way.")] = True
+    wire_memory: Annotated[bool, Option("--wire-memory", help="Lock the model in RAM (Metal).")] = False
+
+    def load(self) -> "Engine":
+        return mlx_engine.load(**asdict(self))
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    max_tokens: Annotated[int | None, Option(help="Default: to the end of the reply or the context.")] = None
+    temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's.")] = None
+    top_p: Annotated[float | None, Option(help="Keep the likeliest tokens up to this probability.")] = None
+    top_k: Annotated[int | None, Option(help="Keep this many tokens; 0 keeps all.")] = None
+    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the likeliest.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="Above 1 discourages tokens seen.")] = None
+    presence_penalty: Annotated[float | None, Option(help="Subtracted for a token in the reply.")] = None
+    frequency_penalty: Annotated[float | None, Option(help="Subtracted for each use in the reply.")] = None
+    logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="May be repeated.")] = None
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
+    stop: Annotated[list[str] | None, Option(help="Text that ends the reply. May be repeated.")] = None
+
+    def options(self) -> dict[str, Any]:
+        """Keyword arguments for `chat` and `complete`, checked before any model is loaded."""
+        from mlx_engine.request import Options
+
+        options = {name: value for name, value in asdict(self).items() if value is not None}
+        if self.logit_bias:
+            options["logit_bias"] = dict(map(_parse_bias, self.logit_bias))
+        Options.checked(options, {})
+        return options
+
+
+def _parse_bias(pair: str) -> tuple[int, float]:
+    token, _, bias = pair.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise InvalidRequestError(f"--logit-bias takes ID=BIAS, such as 198=-100, not {pair!r}.") from None
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer each dataclass parameter of a command as one flag a field."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)
+    }
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def gather(**values: Any) -> None:
+        built = {
+            name: groups[name](**{field: values.pop(field) for field in fields[name]}) for name in groups
+        }
+        command(**built, **values)
+
+    flat = [field for name, p in parameters.items() for field in fields.get(name, {name: p}).values()]
+    gather.__annotations__ = {field.name: field.annotation for field in flat}
+    gather.__dict__["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
+    return gather

@@ -1,0 +1,80 @@
+"""`mlx-engine generate`: one prompt, one reply."""
+
+import json
+import os
+import select
+import stat
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from mlx_engine.cli.display import await_first_chunk, show_plain
+from mlx_engine.cli.flags import ModelFlags
+from mlx_engine.cli.terminal import note
+from mlx_engine.errors import InvalidRequestError
+from mlx_engine.response import Response
+
+
+def run(
+    loading: ModelFlags,
+    prompt: str | None,
+    system: str | None,
+    raw: bool,
+    as_json: bool,
+    options: dict[str, Any],
+) -> None:
+    if raw and system is not None:
+        raise InvalidRequestError(
+            "--system needs the chat template, which --raw leaves out. Drop one of them."
+        )
+    if options["logprobs"] is not None and not as_json:
+        raise InvalidRequestError("--logprobs are printed only with --json. Add it.")
+    text = _read_prompt(prompt)
+    if not text:
+        raise InvalidRequestError("The prompt is empty. Give it as an argument, or pipe it in.")
+    with loading.load() as engine:
+        messages = [{"role": "system", "content": system}] if system else []
+        messages.append({"role": "user", "content": text})
+        response = engine.complete(text, **options) if raw else engine.chat(messages, **options)
+        await_first_chunk(response)
+        if as_json:
+            print(
+                json.dumps(
+                    {"model": engine.model.name, **describe(response), "timings": asdict(response.timings)}
+                )
+            )
+            return
+        show_plain((chunk.text for chunk in response), exact=not sys.stdout.isatty())
+        if response.finish_reason == "length":
+            note(f"[cut short after {response.usage.completion_tokens} tokens]")
+
+
+def describe(response: Response) -> dict[str, Any]:
+    """A finished reply as JSON values."""
+    record = {
+        "text": response.text,
+        "token_ids": response.token_ids,
+        "finish_reason": response.finish_reason,
+        "usage": asdict(response.usage),
+    }
+    if (logprobs := response.logprobs) is not None:
+        record["logprobs"] = [asdict(entry, dict_factory=_bytes_as_lists) for entry in logprobs]
+    return record
+
+
+def _bytes_as_lists(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: list(value) if isinstance(value, bytes) else value for name, value in fields}
+
+
+def _read_prompt(argument: str | None) -> str:
+    if argument == "-" or (argument is None and sys.stdin and not sys.stdin.isatty()):
+        piped = sys.stdin.read()
+    elif sys.stdin and stat.S_IFMT(os.fstat(sys.stdin.fileno()).st_mode) in (stat.S_IFIFO, stat.S_IFREG):
+        if not select.select([sys.stdin], [], [], 2)[0]:
+            note("Waiting for standard input to end. If there is none, add </dev/null.")
+        piped = sys.stdin.read()
+    else:
+        piped = ""
+    if argument in (None, "-"):
+        return piped
+    return "\n\n".join(filter(None, (piped.rstrip("\n"), argument)))

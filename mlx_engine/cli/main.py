@@ -1,0 +1,86 @@
+"""The commands and their flags. Each imports its work when it runs, so that `--help` is quick."""
+
+import io
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from mlx_engine.cli.flags import Json, Model, ModelFlags, SamplingFlags, System, with_flag_groups
+from mlx_engine.cli.terminal import note
+from mlx_engine.errors import EngineError
+
+app = typer.Typer(
+    help="Run quantised Gemma and Llama models on Apple Silicon.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+@app.command()
+@with_flag_groups
+def chat(*, loading: ModelFlags, system: System = None, sampling: SamplingFlags) -> None:
+    """Talk with a model. From a pipe, each line is a turn."""
+    from mlx_engine.cli.chat import run
+
+    run(loading, system, sampling.options())
+
+
+@app.command()
+@with_flag_groups
+def generate(
+    *,
+    prompt: Annotated[str | None, Argument(help="Piped text is read too, and comes before it.")] = None,
+    loading: ModelFlags,
+    system: System = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    as_json: Json = False,
+    logprobs: Annotated[
+        int | None, Option(help="With --json: log-probabilities, and N alternatives.")
+    ] = None,
+    sampling: SamplingFlags,
+) -> None:
+    """Print one reply."""
+    from mlx_engine.cli.generate import run
+
+    run(loading, prompt, system, raw, as_json, sampling.options() | {"logprobs": logprobs})
+
+
+@app.command()
+def bench(
+    model: Model = None,
+    only: Annotated[
+        list[str] | None, Option(metavar="GROUP", help="Run one group of rows. May be repeated.")
+    ] = None,
+    repeats: Annotated[int, Option(min=1, help="Timed runs of each row on each side.")] = 3,
+    as_json: Json = False,
+) -> None:
+    """Measure this engine beside mlx-lm on the same weights."""
+    from mlx_engine.cli.bench import run
+
+    run(model, only or [], repeats, as_json)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    for stream, encoding in ((sys.stdin, "utf-8-sig"), (sys.stdout, "utf-8")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=encoding, errors="strict")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(newline=None)  # CRLF reads as LF
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app()
+    except UnicodeDecodeError as error:
+        note(f"error: The input is not UTF-8 ({error.reason} at byte {error.start}). Save it as UTF-8.")
+        sys.exit(1)
+    except (EngineError, OSError) as error:
+        note(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,118 @@
+"""Picks tokens from logits on the device. A draw depends only on the logits, the seed and the position."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import mlx.core as mx
+
+from mlx_engine.decode.penalties import Penalties
+from mlx_engine.request import Options
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # odd and irregular, so that nearby seeds share no (seed, position) key
+_COLDEST = 1e-20  # below this, dividing by the temperature overflows float32
+
+
+class Row(NamedTuple):
+    """How to pick the token at one position."""
+
+    options: Options
+    seed: int
+    position: int
+    penalties: Penalties | None = None
+
+
+class Pick(NamedTuple):
+    token: int
+    is_finite: bool
+    logprobs: list[tuple[int, float]] | None  # the token's own, then the alternatives
+
+
+@dataclass(frozen=True)
+class Picks:
+    """Tokens that may still be on their way. `tokens` can feed the next pass before `read` waits for them."""
+
+    tokens: mx.array
+    totals: mx.array
+    logprobs: dict[int, tuple[mx.array, mx.array]]
+
+    def read(self) -> list[Pick]:
+        logprobs = {
+            row: list(zip(_to_list(ids), _to_list(values), strict=True))
+            for row, (ids, values) in self.logprobs.items()
+        }
+        return [
+            Pick(token, math.isfinite(total), logprobs.get(row))
+            for row, (token, total) in enumerate(
+                zip(_to_list(self.tokens), _to_list(self.totals), strict=True)
+            )
+        ]
+
+
+class Sampler:
+    def __init__(self, rows: int, padding: Sequence[int]) -> None:
+        """`padding` lists the rows of the model's head that have no token."""
+        self._padding = None
+        if padding:
+            self._padding = mx.zeros(rows).at[mx.array(list(padding))].add(-mx.inf)
+            mx.eval(self._padding)
+
+    def submit(self, logits: mx.array, rows: Sequence[Row]) -> Picks:
+        logits = logits.astype(mx.float32)
+        # One NaN or infinity spoils the sum, whereas argmax would quietly pick something.
+        totals = logits.sum(axis=-1)
+        allowed = logits if self._padding is None else logits + self._padding
+        if all(row.options.temperature == 0 and row.penalties is None for row in rows):
+            tokens = allowed.argmax(axis=-1)
+        else:
+            tokens = mx.stack([_pick(allowed[index], row) for index, row in enumerate(rows)])
+        logprobs = {
+            index: _logprobs(logits[index], allowed[index], tokens[index], row.options.logprobs)
+            for index, row in enumerate(rows)
+            if row.options.logprobs is not None
+        }
+        mx.async_eval(tokens, totals, logprobs)
+        return Picks(tokens, totals, logprobs)
+
+
+def _pick(logits: mx.array, row: Row) -> mx.array:
+    """Penalties, temperature, top-k, top-p, min-p, then the draw."""
+    options, size = row.options, logits.size
+    if row.penalties:
+        logits = row.penalties.apply(logits)
+    if options.temperature == 0:
+        return logits.argmax()
+    # Gumbel noise belongs to a token, not to its rank, so a rounding error that swaps two ranks
+    # does not change the draw.
+    key = mx.random.key((row.seed * _SEED_STRIDE + row.position) % 2**64)
+    noise = mx.random.uniform(low=1e-30, shape=(size,), key=key)
+    ids = None
+    if 0 < options.top_k < size or options.top_p < 1:
+        ids = _best_first(logits, options.top_k or size)
+        logits, noise = logits[ids], noise[ids]
+    scores = (logits - logits.max()) / max(options.temperature, _COLDEST)
+    if options.top_p < 1:
+        before = mx.cumsum(mx.softmax(scores), inclusive=False)
+        scores = mx.where(before < max(options.top_p, 1e-30), scores, -mx.inf)
+    if options.min_p > 0:
+        scores = mx.where(scores >= math.log(options.min_p), scores, -mx.inf)
+    winner = (scores - mx.log(-mx.log(noise))).argmax()
+    return winner if ids is None else ids[winner]
+
+
+def _best_first(logits: mx.array, count: int) -> mx.array:
+    """The ids of the `count` largest logits, in order. Only those are sorted."""
+    if count >= logits.size:
+        return mx.argsort(-logits)
+    ids = mx.argpartition(-logits, count - 1)[:count]
+    return ids[mx.argsort(-logits[ids])]
+
+
+def _logprobs(logits: mx.array, allowed: mx.array, token: mx.array, top: int) -> tuple[mx.array, mx.array]:
+    ids = mx.concatenate([token[None], _best_first(allowed, top)]) if top else token[None]
+    return ids, logits[ids] - mx.logsumexp(logits)
+
+
+def _to_list(values: mx.array) -> list[Any]:
+    return cast(list[Any], values.tolist())

@@ -1,0 +1,162 @@
+"""The public Engine: it checks a request, queues it and returns its Response."""
+
+import reprlib
+import weakref
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+from mlx_engine.errors import ContextLengthError, InvalidRequestError, MemoryBudgetError, UnmappedTokenError
+from mlx_engine.generation import Generation
+from mlx_engine.request import Options, Prompt, Request
+from mlx_engine.response import Response
+from mlx_engine.sizes import format_size
+from mlx_engine.stats import Stats
+from mlx_engine.text.messages import Messages, check_messages
+from mlx_engine.text.tokenizer import Tokenizer
+from mlx_engine.worker_thread import WorkerThread
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    family: str
+    rows: int  # of the embedding, which need not equal the tokenizer's size
+    context_length: int
+    eos_ids: frozenset[int]
+    defaults: Mapping[str, Any]  # the sampling options that the model declares
+
+
+class Engine:
+    """A loaded model. Call it from any thread or from asyncio; requests in flight run as one batch."""
+
+    def __init__(
+        self, model: ModelInfo, tokenizer: Tokenizer, thread: WorkerThread, finds_branches: bool
+    ) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self._thread = thread
+        self._finds_branches = finds_branches
+        self._close = weakref.finalize(self, thread.close)
+        # Tokens in one prompt and reply: the context, or what the budget holds. The last needs no KV.
+        self.max_length = 1 + thread.layout.longest(thread.stats().kv_budget, model.context_length - 1)
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        logprobs: int | None = None,
+    ) -> Response:
+        """Replies to OpenAI-shaped messages, or to one string as the user's turn. Returns at once."""
+        options = self._options(locals())
+        checked = check_messages(messages)
+        self._check_text_size(sum(len(message["content"]) for message in checked))
+        return self._submit(self.tokenizer.chat_prompt(checked, self._finds_branches), options)
+
+    def complete(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        logprobs: int | None = None,
+    ) -> Response:
+        """Continues raw text, in which control tokens count as such, or ids taken as given. Returns at once."""
+        options = self._options(locals())
+        if isinstance(prompt, str):
+            self._check_text_size(len(prompt))
+            ids = self.tokenizer.encode_raw(prompt) if prompt else []
+        elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes | bytearray | Mapping):
+            ids = [self.tokenizer.vocabulary.check(token) for token in prompt]
+        else:
+            raise InvalidRequestError(
+                f"The prompt must be text or a list of ids, not {reprlib.repr(prompt)}."
+            )
+        return self._submit(Prompt(ids), options)
+
+    def stats(self) -> Stats:
+        return self._thread.stats()
+
+    def close(self) -> None:
+        """Frees the model. Replies that have not ended raise EngineError to their readers."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _options(self, arguments: dict[str, Any]) -> Options:
+        options = Options.checked(arguments, self.model.defaults)
+        self._check_rows([self.tokenizer.vocabulary.check(token) for token in options.logit_bias])
+        return options
+
+    def _submit(self, prompt: Prompt, options: Options) -> Response:
+        length = len(prompt.ids)
+        self._check_length(length)
+        self._check_rows(prompt.ids)
+        max_length = min(self.max_length, length + (options.max_tokens or self.max_length))
+        request = Request(replace(prompt, ids=array("i", prompt.ids)), options, max_length)
+        generation = Generation(request, self.tokenizer, self.model.eos_ids)
+        self._thread.submit(generation)
+        # Through this bound method, a Response keeps its engine from being collected and closed.
+        return Response(
+            generation.channel, partial(self._cancel, generation), length, options.logprobs is not None
+        )
+
+    def _cancel(self, generation: Generation) -> None:
+        self._thread.cancel(generation)
+
+    def _check_length(self, length: int) -> None:
+        if length == 0:
+            raise InvalidRequestError("The prompt is empty. Give some text or at least one id.")
+        if length >= self.model.context_length:
+            raise ContextLengthError(
+                f"The prompt has {length} tokens, which leaves no room for a reply in a context of "
+                f"{self.model.context_length}. Shorten it."
+            )
+        if length >= self.max_length:
+            needed, budget = self._thread.layout.least_size(length), self.stats().kv_budget
+            raise MemoryBudgetError(
+                f"The prompt's {length} tokens need {needed} bytes ({format_size(needed)}) of KV, and the "
+                f"budget is {budget} bytes ({format_size(budget)}). Shorten it or raise kv_budget."
+            )
+
+    def _check_text_size(self, characters: int) -> None:
+        """Refuses, without the cost of encoding it, text that no encoding could fit."""
+        if characters > self.model.context_length * self.tokenizer.longest_token_bytes:
+            raise ContextLengthError(
+                f"The prompt has {characters} characters, far more than a context of "
+                f"{self.model.context_length} tokens holds. Shorten it."
+            )
+
+    def _check_rows(self, ids: Sequence[int]) -> None:
+        # An embedding look-up out of range gives garbage, not an error.
+        if ids and (highest := max(ids)) >= self.model.rows:
+            raise UnmappedTokenError(
+                f"The id {highest} ({self.tokenizer.id_to_token(highest)}) is past the model's "
+                f"{self.model.rows} rows. Leave that token out."
+            )

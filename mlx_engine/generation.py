@@ -1,0 +1,103 @@
+"""One request on its way through the worker: how its tokens are picked, and what its reader gets."""
+
+import secrets
+import time
+
+from mlx_engine.decode.penalties import Penalties
+from mlx_engine.decode.sampling import Pick, Row
+from mlx_engine.errors import EngineError
+from mlx_engine.request import Request
+from mlx_engine.response import Channel, Chunk, FinishReason, Outcome, Timings, TokenLogprob, Usage
+from mlx_engine.schedule.sequence import Sequence
+from mlx_engine.text.stream import StopFilter, TextStream
+from mlx_engine.text.tokenizer import Tokenizer
+
+
+class Generation(Sequence):
+    """Its state depends only on its tokens, never on its KV, so preemption cannot disturb it."""
+
+    __slots__ = (
+        "_eos_ids",
+        "_first_token_at",
+        "_generated",
+        "_penalties",
+        "_queued_at",
+        "_seed",
+        "_stops",
+        "_text",
+        "_tokenizer",
+        "channel",
+    )
+
+    def __init__(self, request: Request, tokenizer: Tokenizer, eos_ids: frozenset[int]) -> None:
+        super().__init__(request)
+        self.channel = Channel()
+        self._tokenizer = tokenizer
+        self._eos_ids = eos_ids
+        self._seed = secrets.randbits(64) if request.options.seed is None else request.options.seed
+        self._stops = StopFilter(request.options.stop)
+        # Made at the first token, so that a queued request costs little more than its prompt.
+        self._text: TextStream | None = None
+        self._penalties: Penalties | None = None
+        self._generated = 0
+        self._queued_at = time.perf_counter()
+        self._first_token_at: float | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.channel.end is not None
+
+    def next_row(self) -> Row:
+        options = self.request.options
+        if self._text is None:
+            starts_text = self.prompt_length == 1 and self.tokens[0] == self._tokenizer.bos_id
+            self._text = self._tokenizer.stream(continuation=not starts_text)
+            self._penalties = Penalties(options, self.tokens) if Penalties.are_needed(options) else None
+        return Row(options, self._seed, len(self.tokens), self._penalties)
+
+    def accept(self, pick: Pick) -> FinishReason | None:
+        """Appends a token and streams it. Gives the reason if the reply ends here."""
+        assert self._text is not None
+        if not pick.is_finite:
+            raise EngineError(
+                f"The model gave NaN or infinite logits at position {len(self.tokens)}. Its weights are "
+                'damaged or its dtype overflows: try dtype="bfloat16" or "float32".'
+            )
+        self._first_token_at = self._first_token_at or time.perf_counter()
+        self.tokens.append(pick.token)
+        if pick.token in self._eos_ids:
+            return "stop"
+        self._generated += 1
+        if self._penalties:
+            self._penalties.count(pick.token)
+        text = self._stops.push(self._text.push(pick.token))
+        self.channel.send(Chunk(text, (pick.token,), self._logprobs(pick)))
+        if self._stops.stopped:
+            return "stop"
+        return "length" if len(self.tokens) >= self.request.max_length else None
+
+    def finish(self, end: FinishReason | Exception) -> None:
+        if isinstance(end, Exception):
+            self.channel.close(end)
+            return
+        if self._text and (rest := self._stops.push(self._text.flush(), final=True)):
+            self.channel.send(Chunk(rest, (), None if self.request.options.logprobs is None else ()))
+        usage = Usage(self.prompt_length, self.cached_tokens or 0, self._generated)
+        self.channel.close(Outcome(end, usage, self._timings()))
+
+    def _logprobs(self, pick: Pick) -> tuple[TokenLogprob, ...] | None:
+        if pick.logprobs is None:
+            return None
+        to_bytes = self._tokenizer.id_to_bytes
+        (token, logprob), *alternatives = pick.logprobs
+        top = tuple(TokenLogprob(other, to_bytes(other), value) for other, value in alternatives)
+        return (TokenLogprob(token, to_bytes(token), logprob, top),)
+
+    def _timings(self) -> Timings:
+        now, first = time.perf_counter(), self._first_token_at
+        later_tokens = len(self.tokens) - self.prompt_length - 1
+        return Timings(
+            first_token_seconds=first - self._queued_at if first else None,
+            total_seconds=now - self._queued_at,
+            tokens_per_second=later_tokens / (now - first) if first and later_tokens > 0 else None,
+        )

@@ -1,0 +1,111 @@
+"""`load`: checks what it can from the small files, then starts a worker on the weights."""
+
+import logging
+import os
+from typing import Any, Literal
+
+from mlx_engine.decode.sampling import Sampler
+from mlx_engine.device import Device
+from mlx_engine.engine import Engine, ModelInfo
+from mlx_engine.errors import InvalidRequestError, MemoryBudgetError, ModelLoadError
+from mlx_engine.files import ModelFiles
+from mlx_engine.model.config import Architecture
+from mlx_engine.model.loading import load_network
+from mlx_engine.model.runner import Runner
+from mlx_engine.request import check_number, model_defaults
+from mlx_engine.schedule.scheduler import Limits
+from mlx_engine.sizes import format_size, parse_size
+from mlx_engine.text.tokenizer import Tokenizer
+from mlx_engine.worker import Parts
+from mlx_engine.worker_thread import WorkerThread
+
+_log = logging.getLogger("mlx_engine")
+
+
+def load(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    revision: str | None = None,
+    tokenizer: str | os.PathLike[str] | Tokenizer | None = None,
+    quantize: int | None = None,
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    context_length: int | None = None,
+    kv_budget: int | str | None = None,
+    max_running: int = 16,
+    prefix_cache: bool = True,
+    wire_memory: bool = False,
+) -> Engine:
+    """Loads a model from a Hub id or a folder. Close the engine, or use it in a `with`, to free it.
+
+    Args:
+        model: By default Llama 3.2 3B at 4 bits on a GPU, and SmolLM2-135M on the CPU.
+        revision: A branch, tag or commit on the Hub.
+        tokenizer: A Hub id, folder or Tokenizer to use in place of the model's own.
+        quantize: Bits to quantise a full-precision checkpoint to while it loads.
+        dtype: Of activations and KV. By default the checkpoint's on a GPU, and float32 on the CPU.
+        context_length: A lower limit than the model's on a prompt and its reply together.
+        kv_budget: Bytes, or text such as "2GB", for all KV. By default what the device has left.
+        max_running: How many requests share a pass. Others wait, in order.
+        prefix_cache: Whether a prompt resumes from an earlier one that starts the same way.
+        wire_memory: Locks the model in RAM on Metal. For models that nearly fill it.
+    """
+    _check_choice("quantize", quantize, (2, 3, 4, 5, 6, 8))
+    _check_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
+    max_running = check_number("max_running", max_running, int, 1, 256)
+    asked_budget = None if kv_budget is None else parse_size("kv_budget", kv_budget)
+    device = Device.detect()
+    if model is None:
+        model = device.default_model
+        _log.warning(
+            "No model given: using %s, the default on a %s.", model, "GPU" if device.is_gpu else "CPU"
+        )
+
+    files = ModelFiles.locate(model, revision)
+    architecture = Architecture.read(files.name, files.read_json("config.json"))
+    longest = architecture.context_length
+    context = (
+        longest if context_length is None else check_number("context_length", context_length, int, 2, longest)
+    )
+    if not isinstance(tokenizer, Tokenizer):
+        tokenizer = Tokenizer(files) if tokenizer is None else Tokenizer.load(tokenizer)
+    padding = tokenizer.vocabulary.rows_without_tokens(architecture.rows)
+    generation_config = files.read_json("generation_config.json", optional=True)
+    try:
+        defaults = model_defaults(generation_config)
+    except InvalidRequestError as error:
+        raise ModelLoadError(f"In the generation_config.json of {files.name}, {error}") from None
+    eos_ids = tokenizer.eos_ids | _declared_eos(architecture.raw, architecture.text, generation_config)
+    has_head = any(name.endswith("lm_head.weight") for name in files.weights())
+
+    def build() -> Parts:
+        device.prepare(wire_memory)
+        runner = Runner(
+            load_network(files, architecture, device, has_head, quantize, dtype), architecture, device
+        )
+        budget = _budget(asked_budget, device.room_for_kv(runner.weight_bytes))
+        limits = Limits(budget, max_running, prefix_cache, runner.widest_pass)
+        return Parts(runner, Sampler(architecture.rows, padding), limits)
+
+    thread = WorkerThread(build)
+    info = ModelInfo(files.name, architecture.family, architecture.rows, context, eos_ids, defaults)
+    return Engine(info, tokenizer, thread, finds_branches=prefix_cache and architecture.window is not None)
+
+
+def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value is not None and (value not in choices or type(value) is not type(choices[0])):
+        raise InvalidRequestError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
+
+
+def _declared_eos(*configs: dict[str, Any]) -> set[int]:
+    values = [config.get("eos_token_id") for config in configs]
+    flat = [entry for value in values for entry in (value if isinstance(value, list) else [value])]
+    return {entry for entry in flat if isinstance(entry, int)}
+
+
+def _budget(asked: int | None, room: int) -> int:
+    if asked is not None and asked > room:
+        raise MemoryBudgetError(
+            f"kv_budget is {format_size(asked)}, but this machine has {format_size(room)} left after the "
+            "weights and scratch. Ask for less, or leave it out."
+        )
+    return asked or room

@@ -1,0 +1,190 @@
+"""Reads config.json as transformers does, and says what each layer's attention looks like."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from mlx_engine.errors import ModelLoadError
+
+_GEMMA = {"head_dim": 256, "rms_norm_eps": 1e-6, "max_position_embeddings": 8192, "rope_theta": 10_000.0}
+_GEMMA2 = {**_GEMMA, "num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 4096}
+_LLAMA = {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048, "rope_theta": 10_000.0}
+_QWEN = {**_LLAMA, "max_position_embeddings": 32_768, "max_window_layers": 28, "sliding_window": 4096}
+
+# The supported text models, each with transformers' values for the keys that a config may leave out.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": _LLAMA,
+    "mistral": {**_LLAMA, "max_position_embeddings": 131_072, "sliding_window": 4096},
+    "gemma": _GEMMA,
+    "gemma2": {
+        **_GEMMA2,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 256,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+    },
+    "gemma3_text": {
+        **_GEMMA2,
+        "vocab_size": 262_208,
+        "max_position_embeddings": 131_072,
+        "sliding_window_pattern": 6,
+        "rope_theta": 1_000_000.0,
+        "rope_local_base_freq": 10_000.0,
+    },
+    "gemma4_text": {
+        **_GEMMA2,
+        "vocab_size": 262_144,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 512,
+        "sliding_window_pattern": 6,
+        "global_head_dim": 512,
+        "num_kv_shared_layers": 0,
+        "use_double_wide_mlp": False,
+        "final_logit_softcapping": None,
+        "rope_parameters": {
+            "sliding_attention": {"rope_theta": 10_000.0},
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+        },
+    },
+    "qwen2": _QWEN,
+    "qwen3": {**_QWEN, "head_dim": 128},
+}
+_MULTIMODAL = {"gemma3": "gemma3_text", "gemma4": "gemma4_text", "gemma4_unified": "gemma4_text"}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    window: int | None
+    rope: dict[str, Any]
+    kv_source: int  # the layer whose keys and values it reads: itself, except late in Gemma 4
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: str
+    text: dict[str, Any]  # the text model's config, with defaults filled in
+    layers: tuple[LayerSpec, ...]
+    raw: dict[str, Any]
+
+    @classmethod
+    def read(cls, name: str, config: dict[str, Any]) -> Self:
+        model_type = str(config.get("model_type"))
+        family = _MULTIMODAL.get(model_type, model_type)
+        if family not in _DEFAULTS:
+            supported = ", ".join(sorted([*_DEFAULTS, *_MULTIMODAL]))
+            raise ModelLoadError(f"{name} is of type {model_type!r}. The supported types are {supported}.")
+        try:
+            text = _text_config(family, config)
+            if feature := _unsupported_feature(family, config, text):
+                raise ModelLoadError(f"{name} uses {feature}, which is not supported. Choose another model.")
+            return cls(family, text, _layers(family, text), config)
+        except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+            raise ModelLoadError(
+                f"The config.json of {name} has a missing or bad value ({error!r}). Download it again."
+            ) from error
+
+    @property
+    def rows(self) -> int:
+        return int(self.text["vocab_size"])
+
+    @property
+    def context_length(self) -> int:
+        return int(self.text["max_position_embeddings"])
+
+    @property
+    def window(self) -> int | None:
+        return next((layer.window for layer in self.layers if layer.window), None)
+
+    def for_mlx_lm(self, has_head: bool) -> dict[str, Any]:
+        """Overrides that make mlx-lm build the right modules. Windows and rope come from `layers`."""
+        # Left to its default, mlx-lm would throw a separate head away.
+        text = {"tie_word_embeddings": not has_head, **self.text, "rope_scaling": None}
+        if self.family != "gemma4_text":
+            text |= {"layer_types": None, "rope_parameters": None}
+        if self.raw["model_type"] in _MULTIMODAL:
+            return {"text_config": text, "vocab_size": self.rows}
+        return text
+
+
+def _text_config(family: str, config: dict[str, Any]) -> dict[str, Any]:
+    given = config
+    if config["model_type"] in _MULTIMODAL:
+        outer = {key: config[key] for key in ("vocab_size", "tie_word_embeddings") if key in config}
+        given = outer | config["text_config"]
+    text = {**_DEFAULTS[family], **given, "model_type": family}
+    for key in ("vocab_size", "num_hidden_layers", "max_position_embeddings"):
+        if not isinstance(text[key], int) or text[key] < 1:
+            raise ValueError(f"{key} is {text[key]!r}")
+    text["num_key_value_heads"] = text.get("num_key_value_heads") or text["num_attention_heads"]
+    text["sliding_window_pattern"] = given.get("_sliding_window_pattern") or text.get(
+        "sliding_window_pattern"
+    )
+    text["layer_types"] = text.get("layer_types") or _layer_types(family, text)
+    for override in (text.get("per_layer_config") or {}).values():  # how transformers 5 saves Gemma 4
+        text["global_head_dim"] = override.get("head_dim", text["head_dim"])
+        text["num_global_key_value_heads"] = override.get("num_key_value_heads")
+    return text
+
+
+def _layer_types(family: str, text: dict[str, Any]) -> list[str]:
+    count = text["num_hidden_layers"]
+
+    def slides(index: int) -> bool:
+        if family.startswith("qwen"):
+            return bool(text.get("use_sliding_window")) and index >= text["max_window_layers"]
+        if family == "gemma4_text" and index == count - 1:
+            return False
+        if pattern := text["sliding_window_pattern"]:
+            return bool((index + 1) % pattern)
+        return family == "mistral"
+
+    return [_SLIDING if slides(index) else _FULL for index in range(count)]
+
+
+def _rope(text: dict[str, Any], layer_type: str) -> dict[str, Any]:
+    modern = text.get("rope_parameters") or {}
+    if _FULL in modern or _SLIDING in modern:
+        modern = modern.get(layer_type) or {}
+    if layer_type == _SLIDING and "rope_local_base_freq" in text:
+        legacy = {"rope_theta": text["rope_local_base_freq"]}
+    else:
+        legacy = {"rope_theta": text["rope_theta"], **(text.get("rope_scaling") or {})}
+    kinds = [part.get(key) for part in (modern, legacy) for key in ("rope_type", "type")]
+    # Dynamic scaling starts only past max_position_embeddings, where the context ends.
+    kind = next((kind for kind in kinds if kind not in (None, "default", "dynamic")), "default")
+    original = {"original_max_position_embeddings": text["max_position_embeddings"]}
+    return {**original, **legacy, **modern, "type": kind}
+
+
+def _layers(family: str, text: dict[str, Any]) -> tuple[LayerSpec, ...]:
+    types = [text["layer_types"][index] for index in range(text["num_hidden_layers"])]
+    with_kv = len(types) - (text["num_kv_shared_layers"] if family == "gemma4_text" else 0)
+    last_of_type = {kind: index for index, kind in enumerate(types[:with_kv])}
+    return tuple(
+        LayerSpec(
+            window=text.get("sliding_window") if kind == _SLIDING else None,
+            rope=_rope(text, kind),
+            kv_source=index if index < with_kv else last_of_type[kind],
+        )
+        for index, kind in enumerate(types)
+    )
+
+
+def _unsupported_feature(family: str, config: dict[str, Any], text: dict[str, Any]) -> str | None:
+    """A setting that would change the answer if it were ignored."""
+    if config.get("model_file"):
+        return "code of its own (model_file), and no repository's code is ever run here,"
+    if text.get("use_bidirectional_attention") in (True, "all"):
+        return "bidirectional attention"
+    activation = text.get("hidden_activation") or text.get("hidden_act")
+    if activation not in ((None, "gelu", "gelu_pytorch_tanh") if "gemma" in family else (None, "silu")):
+        return f"the activation {activation!r}"
+    for kind in set(text["layer_types"]):
+        if kind not in (_SLIDING, _FULL):
+            return f"layers of type {kind!r}"
+        rope = _rope(text, kind)
+        if rope["type"] not in ("default", "linear", "llama3", "yarn", "proportional"):
+            return f"rope scaling of type {rope['type']!r}"
+        if rope.get("attention_factor") is not None or rope.get("truncate") is False:
+            return "YaRN with attention_factor or truncate"
+    return None

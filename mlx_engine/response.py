@@ -1,0 +1,222 @@
+"""The reader's side of a request: a stream of chunks that can also be read as a whole."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """A token's log-probability under the model itself, before penalties, masks and temperature."""
+
+    token_id: int
+    bytes: bytes
+    logprob: float
+    top: tuple["TokenLogprob", ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A piece of a reply. Text can lag its tokens: half a character or a possible stop string waits."""
+
+    text: str
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """Seconds from the call to the first token, and the rate of the tokens after it."""
+
+    first_token_seconds: float | None
+    total_seconds: float
+    tokens_per_second: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    finish_reason: FinishReason
+    usage: Usage
+    timings: Timings
+
+
+class Channel:
+    """Carries one reply from the worker to its readers. Writing never blocks."""
+
+    __slots__ = ("_wakers", "chunks", "end", "prefilled")
+
+    def __init__(self) -> None:
+        self.chunks: list[Chunk] = []
+        self.end: Outcome | Exception | None = None
+        self.prefilled = 0
+        # Each operation on the set is atomic, and readers look again after joining it: no lock is needed.
+        self._wakers: set[Callable[[], object]] = set()
+
+    def send(self, chunk: Chunk) -> None:
+        self.chunks.append(chunk)
+        self._wake()
+
+    def close(self, end: Outcome | Exception) -> None:
+        self.end = end
+        self._wake()
+
+    def has_news(self, seen: float) -> bool:
+        return self.end is not None or len(self.chunks) > seen
+
+    def wait(self, seen: float, timeout: float | None = None) -> bool:
+        """Blocks until there are more than `seen` chunks or the reply has ended."""
+        if self.has_news(seen):
+            return True
+        news = threading.Event()
+        with self._watching(seen, news.set):
+            return news.wait(timeout)
+
+    async def wait_async(self, seen: float) -> None:
+        loop, news = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the reader's loop has closed
+                loop.call_soon_threadsafe(news.set)
+
+        with self._watching(seen, wake):
+            await news.wait()
+
+    @contextlib.contextmanager
+    def _watching(self, seen: float, wake: Callable[[], object]) -> Iterator[None]:
+        def wake_on_news() -> None:
+            if self.has_news(seen):
+                wake()
+
+        self._wakers.add(wake_on_news)
+        try:
+            wake_on_news()
+            yield
+        finally:
+            self._wakers.discard(wake_on_news)
+
+    def _wake(self) -> None:
+        for waker in self._wakers.copy():
+            waker()
+
+
+_ALL = float("inf")
+
+
+class Response:
+    """One reply. Iterate over it to stream; read an attribute, or await it, to wait for the end.
+
+    Leaving a loop early cancels the reply, and so does dropping the last reference to it.
+    """
+
+    __slots__ = ("__weakref__", "_cancel", "_channel", "_prompt_tokens", "_wants_logprobs")
+
+    def __init__(
+        self, channel: Channel, cancel: Callable[[], None], prompt_tokens: int, wants_logprobs: bool
+    ) -> None:
+        self._channel = channel
+        self._cancel = cancel
+        self._prompt_tokens = prompt_tokens
+        self._wants_logprobs = wants_logprobs
+
+    def __iter__(self) -> Iterator[Chunk]:
+        channel, seen = self._channel, 0
+        try:
+            while channel.wait(seen) and seen < len(channel.chunks):
+                yield channel.chunks[seen]
+                seen += 1
+        finally:
+            self.cancel()
+        self._outcome()
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        channel, seen = self._channel, 0
+        try:
+            while True:
+                await channel.wait_async(seen)
+                if seen == len(channel.chunks):
+                    break
+                yield channel.chunks[seen]
+                seen += 1
+        finally:
+            self.cancel()
+        self._outcome()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        try:
+            yield from self._channel.wait_async(_ALL).__await__()
+        finally:
+            self.cancel()
+        self._outcome()
+        return self
+
+    def __del__(self) -> None:
+        self.cancel()
+
+    def cancel(self) -> None:
+        """Stops the reply at the next step. What has been generated stays readable."""
+        if not self.done:
+            self._cancel()
+
+    def wait(self, timeout: float | None = None, *, first_chunk: bool = False) -> bool:
+        """Waits for the end, or only for the first chunk. False if `timeout` seconds pass first."""
+        return self._channel.wait(0 if first_chunk else _ALL, timeout)
+
+    @property
+    def done(self) -> bool:
+        return self._channel.end is not None
+
+    @property
+    def prefill_progress(self) -> tuple[int, int]:
+        """How many of the prompt's tokens have been read so far, and how many it has. Does not wait."""
+        return self._channel.prefilled, self._prompt_tokens
+
+    @property
+    def text(self) -> str:
+        return "".join(chunk.text for chunk in self._chunks())
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The generated ids, without the closing EOS."""
+        return [token for chunk in self._chunks() for token in chunk.token_ids]
+
+    @property
+    def logprobs(self) -> list[TokenLogprob] | None:
+        """One entry for each of `token_ids`, or None if they were not asked for."""
+        entries = [entry for chunk in self._chunks() for entry in chunk.logprobs or ()]
+        return entries if self._wants_logprobs else None
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return self._outcome().finish_reason
+
+    @property
+    def usage(self) -> Usage:
+        return self._outcome().usage
+
+    @property
+    def timings(self) -> Timings:
+        return self._outcome().timings
+
+    def _chunks(self) -> list[Chunk]:
+        self._outcome()
+        return self._channel.chunks
+
+    def _outcome(self) -> Outcome:
+        self.wait()
+        end = self._channel.end
+        if isinstance(end, Exception):
+            raise end
+        assert end is not None
+        return end

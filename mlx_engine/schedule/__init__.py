@@ -1,0 +1,1 @@
+"""Which tokens run in the next pass, and who holds KV memory. No MLX."""

@@ -1,0 +1,39 @@
+"""A sequence is its tokens and a count of how many of them are in its KV."""
+
+from array import array
+from typing import Generic, NamedTuple, TypeVar
+
+from mlx_engine.request import Request
+from mlx_engine.schedule.layout import KV
+
+
+class Sequence:
+    """Prefill is many uncomputed tokens, decoding is one, and preemption sets `computed` back to zero."""
+
+    __slots__ = ("cached_tokens", "computed", "kv", "marks", "prompt_length", "request", "tokens", "unread")
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = array("i", request.prompt.ids)
+        self.prompt_length = len(self.tokens)
+        self.unread = 0  # 1 while its newest token is sampled on the device but not yet in `tokens`
+        self.computed = 0
+        self.kv: KV | None = None  # only while it runs
+        self.cached_tokens: int | None = None  # set when it first runs
+        self.marks: tuple[int, ...] = ()  # positions to snapshot before the window drops them
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unread
+
+
+S = TypeVar("S", bound=Sequence)
+
+
+class Slot(NamedTuple, Generic[S]):
+    """One sequence's share of a pass: the positions from `start` to `end`."""
+
+    sequence: S
+    start: int
+    end: int
+    samples: bool  # whether it reaches the sequence's end, and so gives a token

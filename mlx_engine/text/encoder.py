@@ -1,0 +1,171 @@
+"""Text to ids through `tokenizers`, with every result checked against the byte table."""
+
+import json
+import re
+import secrets
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from mlx_engine.errors import LossyEncodingError
+from mlx_engine.text.vocabulary import SPACE_MARK, Vocabulary, components
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Aliases:
+    """Unguessable names for control tokens. Only an alias is encoded as one, so users' text stays text."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._secret = secrets.token_hex(12)
+        self._vocabulary = vocabulary
+        longest_first = sorted(vocabulary.controls, key=len, reverse=True)
+        self.control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.alias_pattern = re.compile(f"<{self._secret}:([0-9]+)>")
+
+    def of(self, control: str) -> str:
+        return f"<{self._secret}:{self._vocabulary.ids[control]}>"
+
+    def apply(self, trusted: str) -> str:
+        return self.control_pattern.sub(lambda match: self.of(match[0]), trusted)
+
+    def undo(self, text: str) -> str:
+        return self.alias_pattern.sub(lambda match: self._vocabulary.tokens[int(match[1])] or "", text)
+
+
+class Encoder:
+    """Gives the standard ids wherever they spell the text, and byte tokens where they would not."""
+
+    def __init__(self, source: str, spec: dict[str, Any], vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self.aliases = Aliases(vocabulary)
+        self._backend = _open_backend(source, spec, vocabulary)
+        self.leading_ids: list[int] = self._backend.encode("").ids  # what the post-processor adds
+        self._backend.add_special_tokens(
+            [_added_token(token, entry, special=True) for token, entry in vocabulary.controls.items()]
+        )
+        self._backend.add_tokens(
+            [_added_token(self.aliases.of(token), entry) for token, entry in vocabulary.controls.items()]
+        )
+        self._backend.encode_special_tokens = True
+        self._normalizer = _declared_normalizer(spec)
+        self.adds_space = _adds_space(spec)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of text in which aliases, and nothing else, stand for control tokens."""
+        if surrogate := _SURROGATE.search(text):
+            raise self._lossy(text, surrogate[0])
+        # One call for the whole text: some tokenizers treat the first run differently from the rest.
+        standard_runs: list[list[int]] = [[]]
+        size = len(self._vocabulary)
+        for token_id in self._standard(text):
+            if token_id < size:
+                standard_runs[-1].append(token_id)
+            else:
+                standard_runs.append([])
+        parts = self.aliases.alias_pattern.split(text)
+        runs, controls = parts[::2], [int(number) for number in parts[1::2]]
+        ids: list[int] = []
+        for index, (run, standard) in enumerate(zip(runs, standard_runs, strict=True)):
+            before, after = controls[index - 1 : index], controls[index : index + 1]
+            if before and self._strips(before[0], "rstrip"):
+                run = run.lstrip()
+            if after and self._strips(after[0], "lstrip"):
+                run = run.rstrip()
+            ids += self._exact(run, standard, not before, text) + after
+        return ids
+
+    def _exact(self, run: str, standard: list[int], is_first: bool, whole: str) -> list[int]:
+        if self._normalizer:
+            run = self._normalizer.normalize_str(run)
+        spaced = " " + run if self.adds_space and run else run
+        if self._spells(standard, spaced) or (not is_first and self._spells(standard, run)):
+            return standard
+        ids: list[int] = []
+        for piece in re.split(f"({SPACE_MARK})", spaced):
+            if self._spells(found := self._standard(piece), piece) or self._spells(
+                found := self._merges_only(piece), piece
+            ):
+                ids += found
+            else:
+                ids += (token_id for char in piece for token_id in self._spell(char, whole))
+        return ids
+
+    def _standard(self, text: str) -> list[int]:
+        # The batch call releases the GIL, so a long prompt does not hold up the worker.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def _merges_only(self, piece: str) -> list[int]:
+        """The ids without the leading space that the normalizer or pre-tokenizer would add."""
+        return [token.id for token in self._backend.model.tokenize(piece.replace(" ", SPACE_MARK))]
+
+    def _spells(self, ids: list[int], text: str) -> bool:
+        spelt = b"".join(map(self._vocabulary.bytes.__getitem__, ids))
+        return spelt == text.encode() and self._vocabulary.control_ids.isdisjoint(ids)
+
+    def _spell(self, char: str, whole: str) -> list[int]:
+        if (token_id := self._short_tokens.get(char.encode())) is not None:
+            return [token_id]
+        try:
+            return [self._short_tokens[bytes([byte])] for byte in char.encode()]
+        except KeyError:
+            raise self._lossy(whole, char) from None
+
+    @cached_property
+    def _short_tokens(self) -> dict[bytes, int]:
+        table, controls = self._vocabulary.bytes, self._vocabulary.control_ids
+        return {data: i for i, data in enumerate(table) if 0 < len(data) <= 4 and i not in controls}
+
+    def _strips(self, control_id: int, side: str) -> bool:
+        return bool(self._vocabulary.controls[self._vocabulary.tokens[control_id] or ""].get(side))
+
+    def _lossy(self, text: str, char: str) -> LossyEncodingError:
+        offset = self.aliases.undo(text).find(char)
+        where = f"at offset {offset}" if offset >= 0 else "(made by the tokenizer's normalisation)"
+        return LossyEncodingError(
+            f"This tokenizer cannot encode {char!r} (U+{ord(char):04X}) {where}. Remove or replace it."
+        )
+
+
+def _open_backend(source: str, spec: dict[str, Any], vocabulary: Vocabulary) -> Any:
+    if None in vocabulary.tokens:
+        # `tokenizers` numbers added tokens by counting, so around a hole it would hand out ids twice.
+        filler = secrets.token_hex(12)
+        filled = {token or f"{filler}{index}": index for index, token in enumerate(vocabulary.tokens)}
+        source = json.dumps({**spec, "model": {**spec["model"], "vocab": filled}})
+    backend = tokenizers.Tokenizer.from_str(source)
+    backend.no_truncation()
+    backend.no_padding()
+    backend.model.dropout = None
+    return backend
+
+
+def _added_token(content: str, entry: dict[str, Any], special: bool = False) -> Any:
+    lstrip, rstrip = bool(entry.get("lstrip")), bool(entry.get("rstrip"))
+    return tokenizers.AddedToken(content, lstrip=lstrip, rstrip=rstrip, normalized=False, special=special)
+
+
+def _declared_normalizer(spec: dict[str, Any]) -> Any:
+    """The normalizer without its steps that only write spaces as U+2581."""
+    steps = [
+        step
+        for step in components(spec.get("normalizer"))
+        if step["type"] != "Prepend"
+        and (step.get("pattern"), step.get("content")) != ({"String": " "}, SPACE_MARK)
+    ]
+    holder = {
+        "normalizer": {"type": "Sequence", "normalizers": steps},
+        "model": {"type": "BPE", "vocab": {}, "merges": []},
+    }
+    return tokenizers.Tokenizer.from_str(json.dumps(holder)).normalizer if steps else None
+
+
+def _adds_space(spec: dict[str, Any]) -> bool:
+    return any(
+        step["type"] == "Prepend"
+        or step.get("add_prefix_space")
+        or step.get("prepend_scheme", "never") != "never"
+        for step in (*components(spec.get("normalizer")), *components(spec.get("pre_tokenizer")))
+    )

@@ -1,0 +1,71 @@
+"""Checks OpenAI-shaped messages and brings them to the one form that templates are given."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mlx_engine.errors import InvalidRequestError
+
+Message = dict[str, str]
+Messages = str | Sequence[Mapping[str, Any]]
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+
+
+def check_messages(messages: Messages) -> list[Message]:
+    """Each message as a role and a string. One string is the user's turn."""
+    if isinstance(messages, str):
+        if not messages:
+            raise InvalidRequestError("The message is empty. Give some text.")
+        return [{"role": "user", "content": messages}]
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InvalidRequestError(
+            'messages must be a string or a list such as [{"role": "user", "content": "Hi"}], '
+            f"not {reprlib.repr(messages)}."
+        )
+    return [_check_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+
+
+def fold_system(messages: list[Message]) -> list[Message]:
+    """Moves system text into the user's next turn, for templates that have no system role."""
+    folded: list[Message] = []
+    held: list[str] = []
+    for message in messages:
+        if message["role"] == "system":
+            held.append(message["content"])
+        elif message["role"] == "user":
+            folded.append({"role": "user", "content": "\n\n".join([*held, message["content"]])})
+            held = []
+        else:
+            folded.append(message)
+    if held:
+        raise InvalidRequestError("This model takes a system message only before a user message. Add one.")
+    return folded
+
+
+def _check_message(where: str, message: Any) -> Message:
+    if not isinstance(message, Mapping):
+        raise InvalidRequestError(f"{where} must have a role and content, not {reprlib.repr(message)}.")
+    role = message.get("role")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise InvalidRequestError(f"{where} has the role {reprlib.repr(role)}. Use {', '.join(_ROLES)}.")
+    for key, value in message.items():
+        if key not in ("role", "content") and value:
+            raise InvalidRequestError(f"{where} has {key!r}, which the model would not see. Remove it.")
+    return {"role": _ROLES[role], "content": _content_text(where, message.get("content"))}
+
+
+def _content_text(where: str, content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise InvalidRequestError(f"{where} must have text as its content, not {reprlib.repr(content)}.")
+    for part in content:
+        if not (
+            isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+        ):
+            raise InvalidRequestError(
+                f"{where} has the part {reprlib.repr(part)}. Only text is supported, not images or audio: "
+                'use {"type": "text", "text": "..."}.'
+            )
+    return "".join(part["text"] for part in content)

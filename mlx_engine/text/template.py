@@ -1,0 +1,143 @@
+"""Renders a model's chat template in Jinja's sandbox, keeping its markers apart from users' text."""
+
+import json
+from collections import Counter
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+from jinja2 import nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from mlx_engine.errors import InvalidRequestError, ModelLoadError, one_line
+from mlx_engine.files import ModelFiles
+from mlx_engine.text.encoder import Aliases
+from mlx_engine.text.messages import Message, fold_system
+
+# Their first argument is searched for, not written.
+_SEARCHES = {
+    "split",
+    "rsplit",
+    "partition",
+    "rpartition",
+    "startswith",
+    "endswith",
+    "replace",
+    "find",
+    "count",
+}
+
+
+def read_template(files: ModelFiles, tokenizer_config: dict[str, Any]) -> str | None:
+    if (files.folder / "chat_template.jinja").exists():
+        return files.read_text("chat_template.jinja")
+    holder = files.read_json("chat_template.json", optional=True) or tokenizer_config
+    source: str | list[dict[str, str]] | None = holder.get("chat_template")
+    if isinstance(source, list):
+        return {entry["name"]: entry["template"] for entry in source}.get("default")
+    return source
+
+
+class ChatTemplate:
+    """Its output has aliases where the template, and only the template, wrote a control token."""
+
+    def __init__(self, source: str, named_tokens: dict[str, str], aliases: Aliases) -> None:
+        self._source = source
+        self._aliases = aliases
+        self._named_tokens = {name: aliases.apply(token) for name, token in named_tokens.items()}
+
+    def render(self, messages: list[Message], generation_prompt: bool = True) -> str:
+        if not self.has_system_role:
+            messages = fold_system(messages)
+        text = self._render(messages, generation_prompt)
+        if found := Counter(self._aliases.control_pattern.findall(text)):
+            # Either a user typed these or the template assembled them, as in '<|' + role + '|>'.
+            blank = self._render([{**message, "content": "x"} for message in messages], generation_prompt)
+            for marker, count in Counter(self._aliases.control_pattern.findall(blank)).items():
+                if found[marker] != count:
+                    raise InvalidRequestError(
+                        f"With this model's template, {marker} in a message cannot be told from a turn "
+                        "marker. Remove it."
+                    )
+                text = text.replace(marker, self._aliases.of(marker))
+        return text
+
+    @cached_property
+    def has_system_role(self) -> bool:
+        probe = [{"role": "system", "content": "probe-text"}, {"role": "user", "content": "x"}]
+        try:
+            return "probe-text" in self._render(probe, True)
+        except InvalidRequestError:
+            return False
+
+    def _render(self, messages: list[Message], generation_prompt: bool) -> str:
+        template = self._compiled
+        try:
+            return template.render(
+                messages=messages,
+                add_generation_prompt=generation_prompt,
+                tools=None,
+                documents=None,
+                **self._named_tokens,
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            reason = self._aliases.undo(one_line(error))
+            raise InvalidRequestError(
+                f"The model's chat template refused these messages: {reason}"
+            ) from error
+
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
+        # Templates are written for the settings, filters and functions that transformers gives them.
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise_exception
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        try:
+            tree = environment.parse(self._source)
+            _alias_output(tree, self._aliases)
+            return environment.from_string(tree)
+        except jinja2.TemplateError as error:
+            raise ModelLoadError(
+                f"The model's chat template is broken ({one_line(error)}). Use `complete` or `generate --raw`."
+            ) from error
+
+
+def _alias_output(node: nodes.Node, aliases: Aliases) -> None:
+    """Aliases the literals that a template writes, leaving those that it looks for in messages."""
+    if isinstance(node, nodes.TemplateData):
+        node.data = aliases.apply(node.data)
+    elif isinstance(node, nodes.Const) and isinstance(node.value, str):
+        node.value = aliases.apply(node.value)
+    elif not isinstance(node, nodes.Compare | nodes.Test):
+        searched: list[nodes.Expr] = []
+        if (isinstance(node, nodes.Call) and getattr(node.node, "attr", None) in _SEARCHES) or (
+            isinstance(node, nodes.Filter) and node.name in _SEARCHES
+        ):
+            searched = node.args[:1]
+        for child in node.iter_child_nodes():
+            if not any(child is argument for argument in searched):
+                _alias_output(child, aliases)
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """{% generation %} marks the assistant's text for training, and changes no output."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja's own declaration
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

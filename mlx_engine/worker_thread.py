@@ -1,0 +1,95 @@
+"""The thread that runs the worker, and the inbox through which other threads reach it."""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlx_engine.errors import EngineError
+from mlx_engine.generation import Generation
+from mlx_engine.stats import Stats
+from mlx_engine.worker import Parts, Worker
+
+
+class WorkerThread:
+    """Every method may be called from any thread."""
+
+    def __init__(self, build: Callable[[], Parts]) -> None:
+        # SimpleQueue, because a Response's destructor may put to it at any moment.
+        self._inbox: queue.SimpleQueue[tuple[Generation, bool] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._submitted = 0
+        self._is_closed = False
+        started: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(build, started), name="mlx-engine", daemon=True
+        )
+        self._thread.start()
+        try:
+            started.result()
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, generation: Generation) -> None:
+        with self._lock:
+            if self._is_closed:
+                raise EngineError("The engine is closed. Load the model again.")
+            self._submitted += 1
+            self._inbox.put((generation, False))
+
+    def cancel(self, generation: Generation) -> None:
+        self._inbox.put((generation, True))
+
+    def stats(self) -> Stats:
+        worker = self._worker
+        stats, added = worker.published if worker else self._last_published
+        return replace(stats, waiting=stats.waiting + self._submitted - added)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._inbox.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self, build: Callable[[], Parts], started: "Future[None]") -> None:
+        try:
+            self._worker: Worker | None = Worker(build())
+        except BaseException as error:
+            started.set_exception(error)
+        else:
+            self.layout = self._worker.layout
+            started.set_result(None)
+            self._serve(self._worker)
+            self._worker = None
+        mx.synchronize()
+        mx.clear_cache()
+        mx.clear_streams()
+
+    def _serve(self, worker: Worker) -> None:
+        while self._take_messages(worker):
+            if not worker.is_idle:
+                worker.step()
+        for generation in [*worker.scheduler.running, *worker.scheduler.waiting]:
+            worker.end(
+                generation, EngineError("The engine was closed before this reply ended. Read it first.")
+            )
+        stats, added = worker.published
+        self._last_published = (replace(stats, kv_cached_bytes=0), added)
+
+    def _take_messages(self, worker: Worker) -> bool:
+        """Takes new requests and cancellations, waiting for one when idle. False means close."""
+        for _ in range(self._inbox.qsize() or int(worker.is_idle)):
+            message = self._inbox.get()
+            if message is None:
+                return False
+            generation, is_cancellation = message
+            if is_cancellation:
+                worker.end(generation, "cancelled")
+            else:
+                worker.add(generation)
+        return True

@@ -1,0 +1,119 @@
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("MLX_DISABLE_COMPILE", "1")  # on Linux each compiled function costs a run of g++
+os.environ.setdefault("MLX_ENABLE_TF32", "0")  # newer Apple GPUs would round float32 products
+
+import mlx_engine
+import mlx_engine.bench  # brings in MLX and mlx-lm as the engine does, before any test module can
+from mlx_engine.schedule import layout
+from tests import tiny
+from tests.vocabularies import SHARED
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_TOKENIZERS = {
+    "gemma": "mlx-community/gemma-2-2b-it-4bit",
+    "gemma3": "mlx-community/gemma-3-1b-it-qat-4bit",
+    "llama3": "mlx-community/Llama-3.2-3B-Instruct-4bit",
+    "qwen3": "mlx-community/Qwen3-0.6B-4bit",
+}
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives the folder of a family's tiny float32 model. Copy it before changing it."""
+    return functools.cache(
+        lambda family="llama": tiny.write_checkpoint(tmp_path_factory.mktemp(family), family)
+    )
+
+
+@pytest.fixture
+def folder(checkpoint, tmp_path):
+    """A tiny Llama of the test's own."""
+    return Path(shutil.copytree(checkpoint(), tmp_path / "model"))
+
+
+@pytest.fixture(scope="session")
+def engine(checkpoint):
+    with mlx_engine.load(checkpoint()) as loaded:
+        yield loaded
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Makes buffers grow, and windows slide, every few tokens."""
+    monkeypatch.setattr(layout, "BLOCK", 4)
+
+
+@pytest.fixture(scope="session")
+def real_tokenizer_folder():
+    @functools.cache
+    def find(name):
+        from mlx_engine.files import ModelFiles
+
+        if root := os.environ.get("MLX_ENGINE_TEST_TOKENIZERS"):
+            return Path(root, name)
+        try:
+            return ModelFiles.locate(REAL_TOKENIZERS[name]).folder
+        except mlx_engine.ModelLoadError:
+            return None
+
+    return lambda name: (
+        find(name) or pytest.skip("The Hub refused; set MLX_ENGINE_TEST_TOKENIZERS to a folder.")
+    )
+
+
+@pytest.fixture(scope="session")
+def real_tokenizer(real_tokenizer_folder):
+    return functools.cache(lambda name: mlx_engine.Tokenizer.load(real_tokenizer_folder(name)))
+
+
+@pytest.fixture(scope="session")
+def smol_folder():
+    from mlx_engine.files import ModelFiles
+
+    try:
+        files = ModelFiles.locate(SMOL)
+        files.weights()
+    except mlx_engine.ModelLoadError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+    return files.folder
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("Needs the outside test data in ../shared.")
+    return SHARED
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd, tmp_path):
+    """Runs the command in this process, with `stdin` as a redirected file."""
+    from mlx_engine.cli.main import main
+
+    def run(*arguments, stdin=b""):
+        source = tmp_path / "stdin"
+        source.write_bytes(stdin if isinstance(stdin, bytes) else stdin.encode())
+        capfd.readouterr()
+        with source.open() as stream, monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:
+            patch.setattr(sys, "stdin", stream)
+            patch.setattr(sys, "argv", ["mlx-engine", *map(str, arguments)])
+            main()
+        return subprocess.CompletedProcess(arguments, stopped.value.code, *capfd.readouterr())
+
+    return run
