@@ -32,9 +32,7 @@ class ModelInfo:
 class Engine:
     """A loaded model. Call it from any thread or from asyncio; requests in flight run as one batch."""
 
-    def __init__(
-        self, model: ModelInfo, tokenizer: Tokenizer, thread: WorkerThread, finds_branches: bool
-    ) -> None:
+    def __init__(self, model: ModelInfo, tokenizer: Tokenizer, thread: WorkerThread, finds_branches: bool) -> None:
         self.model = model
         self.tokenizer = tokenizer
         self._thread = thread
@@ -91,9 +89,7 @@ class Engine:
         elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes | bytearray | Mapping):
             ids = [self.tokenizer.vocabulary.check(token) for token in prompt]
         else:
-            raise InvalidRequestError(
-                f"The prompt must be text or a list of ids, not {reprlib.repr(prompt)}."
-            )
+            raise InvalidRequestError(f"The prompt must be text or a list of ids, not {reprlib.repr(prompt)}.")
         return self._submit(Prompt(ids), options)
 
     def stats(self) -> Stats:
@@ -123,9 +119,7 @@ class Engine:
         generation = Generation(request, self.tokenizer, self.model.eos_ids)
         self._thread.submit(generation)
         # Through this bound method, a Response keeps its engine from being collected and closed.
-        return Response(
-            generation.channel, partial(self._cancel, generation), length, options.logprobs is not None
-        )
+        return Response(generation.channel, partial(self._cancel, generation), length, options.logprobs is not None)
 
     def _cancel(self, generation: Generation) -> None:
         self._thread.cancel(generation)

@@ -37,9 +37,7 @@ class ModelFiles:
     from_hub: bool = False
 
     @classmethod
-    def locate(
-        cls, source: str | os.PathLike[str], revision: str | None = None, needs: str = "config.json"
-    ) -> Self:
+    def locate(cls, source: str | os.PathLike[str], revision: str | None = None, needs: str = "config.json") -> Self:
         name = os.fspath(source)
         path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises on an unknown user
         if name and os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on an over-long name
@@ -94,17 +92,14 @@ class ModelFiles:
                 raise self.damaged(path.name, error) from error
             if repeated := held & names:
                 raise ModelLoadError(
-                    f"{self.name} holds {min(repeated)} in {path.name} and in another file. "
-                    "Remove the stale one."
+                    f"{self.name} holds {min(repeated)} in {path.name} and in another file. Remove the stale one."
                 )
             names |= held
         return names
 
     def damaged(self, filename: str, cause: Exception) -> ModelLoadError:
         cure = f"Run `hf download {self.name} --force-download`" if self.from_hub else "Download it again"
-        return ModelLoadError(
-            f"{self.folder / filename} is truncated or damaged ({one_line(cause)}). {cure}."
-        )
+        return ModelLoadError(f"{self.folder / filename} is truncated or damaged ({one_line(cause)}). {cure}.")
 
 
 def _missing_weights(folder: Path) -> str | None:
@@ -123,9 +118,7 @@ def _snapshot(repo: str, revision: str | None, patterns: list[str], suffices: Ca
     """The cached snapshot if it is complete, with no network; otherwise a download."""
 
     def fetch(local: bool) -> Path:
-        return Path(
-            snapshot_download(repo, revision=revision, allow_patterns=patterns, local_files_only=local)
-        )
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, local_files_only=local))
 
     try:
         try:
@@ -143,9 +136,7 @@ def _explain(error: BaseException, repo: str, revision: str | None) -> str:
     if not_cached and error.__cause__:
         error = error.__cause__
     if isinstance(error, hub_errors.GatedRepoError):
-        return (
-            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then run `hf auth login`."
-        )
+        return f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then run `hf auth login`."
     if isinstance(error, hub_errors.RevisionNotFoundError):
         return f"{repo} has no revision {revision!r}. Name a branch, a tag or a full commit hash."
     if isinstance(error, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
@@ -163,6 +154,4 @@ def _explain(error: BaseException, repo: str, revision: str | None) -> str:
             f"{repo} is not fully cached and the Hub cannot be reached. Go online once "
             "(with HF_HUB_OFFLINE unset), or give a folder."
         )
-    return (
-        f"Downloading {repo} failed ({one_line(error)}). Check the connection and the disk, then try again."
-    )
+    return f"Downloading {repo} failed ({one_line(error)}). Check the connection and the disk, then try again."

@@ -56,16 +56,12 @@ def load(
     device = Device.detect()
     if model is None:
         model = device.default_model
-        _log.warning(
-            "No model given: using %s, the default on a %s.", model, "GPU" if device.is_gpu else "CPU"
-        )
+        _log.warning("No model given: using %s, the default on a %s.", model, "GPU" if device.is_gpu else "CPU")
 
     files = ModelFiles.locate(model, revision)
     architecture = Architecture.read(files.name, files.read_json("config.json"))
     longest = architecture.context_length
-    context = (
-        longest if context_length is None else check_number("context_length", context_length, int, 2, longest)
-    )
+    context = longest if context_length is None else check_number("context_length", context_length, int, 2, longest)
     if not isinstance(tokenizer, Tokenizer):
         tokenizer = Tokenizer(files) if tokenizer is None else Tokenizer.load(tokenizer)
     padding = tokenizer.vocabulary.rows_without_tokens(architecture.rows)
@@ -79,9 +75,7 @@ def load(
 
     def build() -> Parts:
         device.prepare(wire_memory)
-        runner = Runner(
-            load_network(files, architecture, device, has_head, quantize, dtype), architecture, device
-        )
+        runner = Runner(load_network(files, architecture, device, has_head, quantize, dtype), architecture, device)
         budget = _budget(asked_budget, device.room_for_kv(runner.weight_bytes))
         limits = Limits(budget, max_running, prefix_cache, runner.widest_pass)
         return Parts(runner, Sampler(architecture.rows, padding), limits)

@@ -122,9 +122,7 @@ class Response:
 
     __slots__ = ("__weakref__", "_cancel", "_channel", "_prompt_tokens", "_wants_logprobs")
 
-    def __init__(
-        self, channel: Channel, cancel: Callable[[], None], prompt_tokens: int, wants_logprobs: bool
-    ) -> None:
+    def __init__(self, channel: Channel, cancel: Callable[[], None], prompt_tokens: int, wants_logprobs: bool) -> None:
         self._channel = channel
         self._cancel = cancel
         self._prompt_tokens = prompt_tokens

@@ -24,9 +24,7 @@ class WorkerThread:
         self._submitted = 0
         self._is_closed = False
         started: Future[None] = Future()
-        self._thread = threading.Thread(
-            target=self._run, args=(build, started), name="mlx-engine", daemon=True
-        )
+        self._thread = threading.Thread(target=self._run, args=(build, started), name="mlx-engine", daemon=True)
         self._thread.start()
         try:
             started.result()
@@ -75,9 +73,7 @@ class WorkerThread:
             if not worker.is_idle:
                 worker.step()
         for generation in [*worker.scheduler.running, *worker.scheduler.waiting]:
-            worker.end(
-                generation, EngineError("The engine was closed before this reply ended. Read it first.")
-            )
+            worker.end(generation, EngineError("The engine was closed before this reply ended. Read it first."))
         stats, added = worker.published
         self._last_published = (replace(stats, kv_cached_bytes=0), added)
 

@@ -34,9 +34,7 @@ REAL_TOKENIZERS = {
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Gives the folder of a family's tiny float32 model. Copy it before changing it."""
-    return functools.cache(
-        lambda family="llama": tiny.write_checkpoint(tmp_path_factory.mktemp(family), family)
-    )
+    return functools.cache(lambda family="llama": tiny.write_checkpoint(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture
@@ -70,9 +68,7 @@ def real_tokenizer_folder():
         except mlx_engine.ModelLoadError:
             return None
 
-    return lambda name: (
-        find(name) or pytest.skip("The Hub refused; set MLX_ENGINE_TEST_TOKENIZERS to a folder.")
-    )
+    return lambda name: find(name) or pytest.skip("The Hub refused; set MLX_ENGINE_TEST_TOKENIZERS to a folder.")
 
 
 @pytest.fixture(scope="session")

@@ -15,9 +15,7 @@ GEMMA_TEMPLATE = (
 _SPACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 STYLES = {
     "gemma": {"normalizer": _SPACE},
-    "llama2": {
-        "normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, _SPACE]}
-    },
+    "llama2": {"normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, _SPACE]}},
     "metaspace": {
         "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
     },
@@ -53,9 +51,7 @@ def sentencepiece_spec(style="gemma"):
     vocab = {token: index for index, token in enumerate(tokens)}
     decoders = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}]
     return {
-        "added_tokens": [
-            added(token, vocab[token], token in controls) for token in (*controls, "<table>", "▁▁")
-        ],
+        "added_tokens": [added(token, vocab[token], token in controls) for token in (*controls, "<table>", "▁▁")],
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": {
             "type": "BPE",

@@ -78,7 +78,7 @@ class Contest:
         """mlx-lm's bare loop, which unlike ours spends nothing on making text."""
 
         def tokens() -> Iterator[int]:
-            for token, _ in generate_step(mx.array(prompt), self.model, max_tokens=count, **options):
+            for token, _ in generate_step(mx.array(list(prompt)), self.model, max_tokens=count, **options):
                 if token in self.engine.model.eos_ids:
                     return
                 yield token

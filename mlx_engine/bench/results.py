@@ -47,9 +47,7 @@ class Result:
         }
 
 
-def interleave(
-    ours: Callable[[T], R], baseline: Callable[[T], R], cases: Iterable[T]
-) -> tuple[list[R], list[R]]:
+def interleave(ours: Callable[[T], R], baseline: Callable[[T], R], cases: Iterable[T]) -> tuple[list[R], list[R]]:
     """Runs both sides on each case, taking turns to go first so that drift favours neither."""
     sides: list[tuple[Callable[[T], R], list[R]]] = [(ours, []), (baseline, [])]
     for index, case in enumerate(cases):

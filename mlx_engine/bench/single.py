@@ -37,9 +37,7 @@ def host_bound(arena: Arena) -> Iterator[Result]:
     yield rates("host-bound, one request", *race(contest, prompts, 100), LEVEL)
 
 
-def race(
-    contest: Contest, prompts: list[list[int]], count: int, **options: Any
-) -> tuple[list[Run], list[Run]]:
+def race(contest: Contest, prompts: list[list[int]], count: int, **options: Any) -> tuple[list[Run], list[Run]]:
     return interleave(
         lambda prompt: contest.ours(prompt, count, **options),
         lambda prompt: contest.theirs(prompt, count),
@@ -50,9 +48,7 @@ def race(
 def rates(name: str, ours: list[Run], theirs: list[Run], at_least: float | None) -> Result:
     # A reply of one token has no rate.
     pairs = [pair for pair in zip(ours, theirs, strict=True) if min(len(run.tokens) for run in pair) > 1]
-    return Result(
-        name, "tokens/s", [a.decode_rate for a, _ in pairs], [b.decode_rate for _, b in pairs], at_least
-    )
+    return Result(name, "tokens/s", [a.decode_rate for a, _ in pairs], [b.decode_rate for _, b in pairs], at_least)
 
 
 def _peaks(name: str, ours: list[Run], theirs: list[Run], at_most: float) -> Result:

@@ -23,9 +23,7 @@ def write_byte_tokenizer(folder: Path, size: int) -> None:
     letters = "etaoinshrdlcumwfgypbvkjxqz"
     merges = [(first, second) for first in letters for second in letters][: size - 260]
     tokens = [*controls, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE({token: i for i, token in enumerate(tokens)}, merges)
-    )
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(tokens)}, merges))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(controls)

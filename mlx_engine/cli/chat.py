@@ -108,9 +108,7 @@ class Chat:
 
     def remark(self, text: str) -> None:
         if self._is_styled:
-            Console(stderr=True).print(
-                printable(text), style="dim", markup=False, emoji=False, highlight=False
-            )
+            Console(stderr=True).print(printable(text), style="dim", markup=False, emoji=False, highlight=False)
         else:
             note(text)
 
@@ -164,9 +162,7 @@ class Chat:
             Options.checked(options, {})
             self._options = {name: value for name, value in options.items() if value is not None}
         settings = {**self._engine.model.defaults, **self._options}
-        self.remark(
-            ", ".join(f"{name}={value!r}" for name, value in settings.items()) or "No options are set."
-        )
+        self.remark(", ".join(f"{name}={value!r}" for name, value in settings.items()) or "No options are set.")
 
     def _retry(self, _: str) -> None:
         self._conversation.take_back_reply()

@@ -55,17 +55,13 @@ class Conversation:
             try:
                 _read(path)
             except InvalidRequestError:
-                raise InvalidRequestError(
-                    f"{path} exists and is not a saved chat. Choose another name."
-                ) from None
+                raise InvalidRequestError(f"{path} exists and is not a saved chat. Choose another name.") from None
         if not path.parent.is_dir():
             raise InvalidRequestError(f"There is no folder {path.parent}. Make it, or choose another.")
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, "chat.json")
             draft.touch(0o600)
-            draft.write_text(
-                json.dumps({"messages": self._messages(0)}, ensure_ascii=False, indent=2) + "\n", "utf-8"
-            )
+            draft.write_text(json.dumps({"messages": self._messages(0)}, ensure_ascii=False, indent=2) + "\n", "utf-8")
             draft.replace(path)
 
     def load(self, path: Path) -> None:

@@ -17,11 +17,7 @@ from mlx_engine.response import Response
 
 _REDRAW_SECONDS = 0.1  # drawing competes with the worker for the interpreter
 # Rich would hide HTML, images and link definitions, and a reply's <div> or <think> is part of the answer.
-_PARSER = (
-    MarkdownIt("commonmark", {"html": False})
-    .enable(["table", "strikethrough"])
-    .disable(["image", "reference"])
-)
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable(["image", "reference"])
 
 
 def await_first_chunk(response: Response) -> None:
@@ -66,9 +62,7 @@ def show_markdown(pieces: Iterable[str], console: Console) -> None:
 def split_finished_blocks(text: str) -> tuple[str, str]:
     # Only whole lines count: half of one can look like the start of another kind of block.
     lines = text.split("\n")
-    starts = [
-        token.map[0] for token in _PARSER.parse("\n".join(lines[:-1])) if token.level == 0 and token.map
-    ]
+    starts = [token.map[0] for token in _PARSER.parse("\n".join(lines[:-1])) if token.level == 0 and token.map]
     cut = starts[-1] if len(starts) > 1 else 0
     return "\n".join(lines[:cut]), "\n".join(lines[cut:])
 

@@ -16,9 +16,7 @@ if TYPE_CHECKING:
 
 Model = Annotated[
     str | None,
-    Option(
-        "--model", "-m", help="A Hub id or a folder. Default: Llama 3.2 3B on a GPU, SmolLM2-135M on the CPU."
-    ),
+    Option("--model", "-m", help="A Hub id or a folder. Default: Llama 3.2 3B on a GPU, SmolLM2-135M on the CPU."),
 ]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
 System = Annotated[str | None, Option(help="A system message.")]
@@ -78,16 +76,12 @@ def _parse_bias(pair: str) -> tuple[int, float]:
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer each dataclass parameter of a command as one flag a field."""
     parameters = inspect.signature(command).parameters
-    groups: dict[str, Any] = {
-        name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)
-    }
+    groups: dict[str, Any] = {name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)}
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)
     def gather(**values: Any) -> None:
-        built = {
-            name: groups[name](**{field: values.pop(field) for field in fields[name]}) for name in groups
-        }
+        built = {name: groups[name](**{field: values.pop(field) for field in fields[name]}) for name in groups}
         command(**built, **values)
 
     flat = [field for name, p in parameters.items() for field in fields.get(name, {name: p}).values()]

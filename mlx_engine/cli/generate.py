@@ -24,9 +24,7 @@ def run(
     options: dict[str, Any],
 ) -> None:
     if raw and system is not None:
-        raise InvalidRequestError(
-            "--system needs the chat template, which --raw leaves out. Drop one of them."
-        )
+        raise InvalidRequestError("--system needs the chat template, which --raw leaves out. Drop one of them.")
     if options["logprobs"] is not None and not as_json:
         raise InvalidRequestError("--logprobs are printed only with --json. Add it.")
     text = _read_prompt(prompt)
@@ -38,11 +36,7 @@ def run(
         response = engine.complete(text, **options) if raw else engine.chat(messages, **options)
         await_first_chunk(response)
         if as_json:
-            print(
-                json.dumps(
-                    {"model": engine.model.name, **describe(response), "timings": asdict(response.timings)}
-                )
-            )
+            print(json.dumps({"model": engine.model.name, **describe(response), "timings": asdict(response.timings)}))
             return
         show_plain((chunk.text for chunk in response), exact=not sys.stdout.isatty())
         if response.finish_reason == "length":

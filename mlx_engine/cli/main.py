@@ -41,9 +41,7 @@ def generate(
     system: System = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     as_json: Json = False,
-    logprobs: Annotated[
-        int | None, Option(help="With --json: log-probabilities, and N alternatives.")
-    ] = None,
+    logprobs: Annotated[int | None, Option(help="With --json: log-probabilities, and N alternatives.")] = None,
     sampling: SamplingFlags,
 ) -> None:
     """Print one reply."""
@@ -55,9 +53,7 @@ def generate(
 @app.command()
 def bench(
     model: Model = None,
-    only: Annotated[
-        list[str] | None, Option(metavar="GROUP", help="Run one group of rows. May be repeated.")
-    ] = None,
+    only: Annotated[list[str] | None, Option(metavar="GROUP", help="Run one group of rows. May be repeated.")] = None,
     repeats: Annotated[int, Option(min=1, help="Timed runs of each row on each side.")] = 3,
     as_json: Json = False,
 ) -> None:

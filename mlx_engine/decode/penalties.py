@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterable
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_engine.request import Options
 
@@ -34,13 +35,13 @@ class Penalties:
     def apply(self, logits: mx.array) -> mx.array:
         options = self._options
         if self._ids and _counts_tokens(options):
-            ids, counts = mx.array(self._ids), mx.array(self._counts)
+            ids, counts = mx.array(np.asarray(self._ids)), mx.array(np.asarray(self._counts))
             seen = logits[ids]
             seen = mx.where(seen > 0, seen / options.repetition_penalty, seen * options.repetition_penalty)
             seen -= counts * options.frequency_penalty + (counts > 0) * options.presence_penalty
             logits = mx.put_along_axis(logits, ids, seen, axis=0)
         if self._biased:
-            logits = logits.at[mx.array(self._biased)].add(mx.array(self._biases))
+            logits = logits.at[mx.array(np.asarray(self._biased))].add(mx.array(np.asarray(self._biases)))
         return logits
 
 

@@ -39,20 +39,18 @@ class Picks:
 
     def read(self) -> list[Pick]:
         logprobs = {
-            row: list(zip(_to_list(ids), _to_list(values), strict=True))
-            for row, (ids, values) in self.logprobs.items()
+            row: list(zip(_to_list(ids), _to_list(values), strict=True)) for row, (ids, values) in self.logprobs.items()
         }
         return [
             Pick(token, math.isfinite(total), logprobs.get(row))
-            for row, (token, total) in enumerate(
-                zip(_to_list(self.tokens), _to_list(self.totals), strict=True)
-            )
+            for row, (token, total) in enumerate(zip(_to_list(self.tokens), _to_list(self.totals), strict=True))
         ]
 
 
 class Sampler:
     def __init__(self, rows: int, padding: Sequence[int]) -> None:
         """`padding` lists the rows of the model's head that have no token."""
+        self._token_count = rows - len(padding)
         self._padding = None
         if padding:
             self._padding = mx.zeros(rows).at[mx.array(list(padding))].add(-mx.inf)
@@ -68,7 +66,7 @@ class Sampler:
         else:
             tokens = mx.stack([_pick(allowed[index], row) for index, row in enumerate(rows)])
         logprobs = {
-            index: _logprobs(logits[index], allowed[index], tokens[index], row.options.logprobs)
+            index: _logprobs(logits[index], allowed[index], tokens[index], min(row.options.logprobs, self._token_count))
             for index, row in enumerate(rows)
             if row.options.logprobs is not None
         }

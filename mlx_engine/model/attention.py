@@ -97,9 +97,7 @@ class PackedAttention:
         """[1, tokens, heads x size] to one [1, heads, its tokens, size] for each sequence."""
         # Rope takes one offset a batch row, so in a mixed pass each token is a row.
         by_token = bool(pack.cuts) or pack.width == 1
-        x = x.reshape(
-            (pack.width, -1, 1, self._head_size) if by_token else (1, pack.width, -1, self._head_size)
-        )
+        x = x.reshape((pack.width, -1, 1, self._head_size) if by_token else (1, pack.width, -1, self._head_size))
         if norm is not None:
             x = norm(x)
         if not by_token:
@@ -116,9 +114,5 @@ class PackedAttention:
         grouped = (queries * (self._scale / self._softcap)).reshape(kv_heads, -1, count, size)
         scores = mx.tanh(grouped @ keys.transpose(1, 0, 3, 2)) * self._softcap
         if mask is not None:
-            scores = mx.where(
-                _band(count, length, length) if isinstance(mask, str) else mask, scores, -mx.inf
-            )
-        return (mx.softmax(scores, axis=-1, precise=True) @ values.transpose(1, 0, 2, 3)).reshape(
-            queries.shape
-        )
+            scores = mx.where(_band(count, length, length) if isinstance(mask, str) else mask, scores, -mx.inf)
+        return (mx.softmax(scores, axis=-1, precise=True) @ values.transpose(1, 0, 2, 3)).reshape(queries.shape)

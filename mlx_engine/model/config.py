@@ -116,9 +116,7 @@ def _text_config(family: str, config: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(text[key], int) or text[key] < 1:
             raise ValueError(f"{key} is {text[key]!r}")
     text["num_key_value_heads"] = text.get("num_key_value_heads") or text["num_attention_heads"]
-    text["sliding_window_pattern"] = given.get("_sliding_window_pattern") or text.get(
-        "sliding_window_pattern"
-    )
+    text["sliding_window_pattern"] = given.get("_sliding_window_pattern") or text.get("sliding_window_pattern")
     text["layer_types"] = text.get("layer_types") or _layer_types(family, text)
     for override in (text.get("per_layer_config") or {}).values():  # how transformers 5 saves Gemma 4
         text["global_head_dim"] = override.get("head_dim", text["head_dim"])

@@ -84,9 +84,7 @@ class Runner:
 
 def _rope(spec: LayerSpec, head_size: int, architecture: Architecture) -> Any:
     traditional = bool(architecture.text.get("rope_traditional"))
-    return initialize_rope(
-        head_size, spec.rope["rope_theta"], traditional, spec.rope, architecture.context_length
-    )
+    return initialize_rope(head_size, spec.rope["rope_theta"], traditional, spec.rope, architecture.context_length)
 
 
 def _fold_norm_offsets(body: Any) -> None:

@@ -53,9 +53,7 @@ class Scheduler(Generic[S]):
         keep_prefix = keep_prefix and self._limits.prefix_cache and computed > 0
         turn_end = sequence.request.prompt.turn_end
         if keep_prefix:
-            self._snapshot(
-                sequence, [mark for mark in sequence.marks if mark != turn_end and mark <= computed]
-            )
+            self._snapshot(sequence, [mark for mark in sequence.marks if mark != turn_end and mark <= computed])
         kv = self._release(sequence)
         if keep_prefix:
             self.prefixes.add(Prefix(sequence.tokens[:computed], kv), turn_end or 0)
@@ -93,9 +91,7 @@ class Scheduler(Generic[S]):
         """Grows a sequence's buffers for up to `count` tokens. None if it must wait for older ones."""
         kv, start = sequence.kv, sequence.computed
         assert kv is not None
-        while (
-            extent := self._layout.extended(kv.extent, start, start + count, sequence.length)
-        ) != kv.extent:
+        while (extent := self._layout.extended(kv.extent, start, start + count, sequence.length)) != kv.extent:
             growth = self._layout.size(extent) - self._layout.size(kv.extent)
             if self.live_bytes + growth <= self._limits.kv_budget:
                 earliest = self._layout.earliest_resume(extent)
@@ -170,14 +166,10 @@ class Scheduler(Generic[S]):
         """Where window layers should stay resumable. Doubling intervals keep the copies' sum linear."""
         prompt = sequence.request.prompt
         marks = {prompt.system_end or 0, prompt.turn_end or sequence.prompt_length - 1}
-        marks.update(
-            _FIRST_INTERVAL << n for n in range((sequence.prompt_length // _FIRST_INTERVAL).bit_length())
-        )
+        marks.update(_FIRST_INTERVAL << n for n in range((sequence.prompt_length // _FIRST_INTERVAL).bit_length()))
         follower = next(iter(self.waiting), None)
         branches = (branch, common_length(follower.tokens, sequence.tokens) if follower else 0)
-        marks.update(
-            min(mark, sequence.length - 1) for mark in branches if mark >= sequence.computed + _WORTH_SHARING
-        )
+        marks.update(min(mark, sequence.length - 1) for mark in branches if mark >= sequence.computed + _WORTH_SHARING)
         return tuple(sorted(mark for mark in marks if mark >= max(1, self._layout.earliest_resume(extent))))
 
     def _snapshot(self, sequence: S, marks: list[int]) -> None:

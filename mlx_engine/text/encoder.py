@@ -152,8 +152,7 @@ def _declared_normalizer(spec: dict[str, Any]) -> Any:
     steps = [
         step
         for step in components(spec.get("normalizer"))
-        if step["type"] != "Prepend"
-        and (step.get("pattern"), step.get("content")) != ({"String": " "}, SPACE_MARK)
+        if step["type"] != "Prepend" and (step.get("pattern"), step.get("content")) != ({"String": " "}, SPACE_MARK)
     ]
     holder = {
         "normalizer": {"type": "Sequence", "normalizers": steps},
@@ -164,8 +163,6 @@ def _declared_normalizer(spec: dict[str, Any]) -> Any:
 
 def _adds_space(spec: dict[str, Any]) -> bool:
     return any(
-        step["type"] == "Prepend"
-        or step.get("add_prefix_space")
-        or step.get("prepend_scheme", "never") != "never"
+        step["type"] == "Prepend" or step.get("add_prefix_space") or step.get("prepend_scheme", "never") != "never"
         for step in (*components(spec.get("normalizer")), *components(spec.get("pre_tokenizer")))
     )

@@ -61,9 +61,7 @@ def _content_text(where: str, content: Any) -> str:
     if not isinstance(content, list | tuple):
         raise InvalidRequestError(f"{where} must have text as its content, not {reprlib.repr(content)}.")
     for part in content:
-        if not (
-            isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
-        ):
+        if not (isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)):
             raise InvalidRequestError(
                 f"{where} has the part {reprlib.repr(part)}. Only text is supported, not images or audio: "
                 'use {"type": "text", "text": "..."}.'

@@ -85,9 +85,7 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and can fail in any way
             reason = self._aliases.undo(one_line(error))
-            raise InvalidRequestError(
-                f"The model's chat template refused these messages: {reason}"
-            ) from error
+            raise InvalidRequestError(f"The model's chat template refused these messages: {reason}") from error
 
     @cached_property
     def _compiled(self) -> jinja2.Template:

@@ -94,7 +94,7 @@ class Tokenizer:
 
         def shared_with(other: list[Message]) -> int | None:
             try:
-                return len(os.path.commonprefix([ids, self._encode_messages(other, False)]))  # type: ignore[type-var]  # noqa: RUF071
+                return len(os.path.commonprefix([ids, self._encode_messages(other, False)]))  # noqa: RUF071
             except InvalidRequestError:
                 return None  # only a hint: the real conversation was accepted
 
@@ -140,7 +140,5 @@ class Tokenizer:
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
     """bos_token and its like, each stored as a string or as an object with `content`."""
     entries = {name: value for name, value in config.items() if name.endswith("_token")}
-    contents = {
-        name: value.get("content") if isinstance(value, dict) else value for name, value in entries.items()
-    }
+    contents = {name: value.get("content") if isinstance(value, dict) else value for name, value in entries.items()}
     return {name: content for name, content in contents.items() if isinstance(content, str)}

@@ -60,8 +60,7 @@ class Vocabulary:
             if 0 <= index < len(self.tokens) and self.tokens[index] is not None:
                 return index
         raise UnmappedTokenError(
-            f"The id {token_id!r} has no token in this vocabulary of {len(self)}. "
-            "Use ids from this model's tokenizer."
+            f"The id {token_id!r} has no token in this vocabulary of {len(self)}. Use ids from this model's tokenizer."
         )
 
     def rows_without_tokens(self, rows: int) -> list[int]:

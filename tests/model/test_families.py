@@ -36,9 +36,7 @@ def test_bfloat16_matches_an_uncached_pass(tmp_path, family):
     # MLX's CPU back end has no 16-bit experts unless they are quantised. With every expert chosen,
     # rounding cannot change which ones run.
     experts = {"top_k_experts": 4, "quantization": {"bits": 8, "group_size": 32}} if "moe" in family else {}
-    check_against_reference(
-        tiny.write_checkpoint(tmp_path, family, "bfloat16", **experts), 0.35, dtype="bfloat16"
-    )
+    check_against_reference(tiny.write_checkpoint(tmp_path, family, "bfloat16", **experts), 0.35, dtype="bfloat16")
 
 
 @pytest.mark.parametrize(
@@ -70,9 +68,7 @@ def test_quantising_while_loading_equals_a_quantised_checkpoint(checkpoint, tmp_
 def test_a_mixture_of_experts_can_be_quantised_while_loading(checkpoint):
     with mlx_engine.load(checkpoint("gemma4_moe"), quantize=4) as engine:
         assert len(engine.complete([5, 6], max_tokens=4, logit_bias=tiny.NO_EOS).token_ids) == 4
-        assert (
-            engine.stats().weight_bytes < (checkpoint("gemma4_moe") / "model.safetensors").stat().st_size / 3
-        )
+        assert engine.stats().weight_bytes < (checkpoint("gemma4_moe") / "model.safetensors").stat().st_size / 3
 
 
 def test_rope_parameters_as_transformers_5_writes_them(checkpoint, tmp_path):

@@ -1,0 +1,45 @@
+import json
+
+import pytest
+
+from tests.tiny import NO_EOS
+
+SHORT = ("--max-tokens", 6, "--logit-bias", "1=-100", "--logit-bias", "3=-100")
+
+
+def test_the_reply_goes_to_stdout_and_remarks_to_stderr(cli, checkpoint, engine):
+    done = cli("generate", "Hello", "-m", checkpoint(), "--system", "Be brief", *SHORT)
+    messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hello"}]
+    assert done.stdout == engine.chat(messages, max_tokens=6, logit_bias=NO_EOS).text + "\n"
+    assert (done.returncode, done.stderr) == (0, "[cut short after 6 tokens]\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin"),
+    [(["a\n\nb"], b""), ([], b"a\n\nb"), (["-"], b"\xef\xbb\xbfa\r\n\r\nb"), (["b"], b"a\n")],
+)
+def test_the_prompt_comes_from_the_argument_from_stdin_or_from_both(cli, checkpoint, engine, arguments, stdin):
+    done = cli("generate", *arguments, "-m", checkpoint(), "--raw", "--json", "--logprobs", 1, *SHORT, stdin=stdin)
+    record = json.loads(done.stdout)
+    assert record["token_ids"] == engine.complete("a\n\nb", max_tokens=6, logit_bias=NO_EOS).token_ids
+    assert record["usage"] == {"prompt_tokens": 5, "cached_tokens": 0, "completion_tokens": 6}
+    assert record["timings"]["tokens_per_second"] > 0
+    assert [entry["token_id"] for entry in record["logprobs"]] == record["token_ids"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "reason"),
+    [
+        ([], b"", "empty"),
+        ([], b"caf\xe9", "not UTF-8"),
+        (["a", "--top-p", 2], b"", "top_p"),
+        (["a", "--logit-bias", "x"], b"", "ID=BIAS"),
+        (["a", "--raw", "--system", "b"], b"", "--system"),
+        (["a", "--logprobs", 1], b"", "--json"),
+        (["a"], b"", "no folder"),
+    ],
+)
+def test_an_expected_error_is_one_line_and_a_failing_status(cli, arguments, stdin, reason):
+    done = cli("generate", "-m", "/no/such/folder", *arguments, stdin=stdin)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert reason in done.stderr
