@@ -17,6 +17,7 @@ from mlx_engine.errors import (
 
 if TYPE_CHECKING:
     from mlx_engine.engine import Engine, ModelInfo
+    from mlx_engine.grammar.grammar import Grammar
     from mlx_engine.loader import load
     from mlx_engine.response import Chunk, Response, Timings, TokenLogprob, Usage
     from mlx_engine.stats import Stats
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Chunk": "response",
     "Engine": "engine",
+    "Grammar": "grammar.grammar",
     "ModelInfo": "engine",
     "Response": "response",
     "Stats": "stats",
@@ -41,6 +43,7 @@ __all__ = [
     "ContextLengthError",
     "Engine",
     "EngineError",
+    "Grammar",
     "GrammarError",
     "InvalidRequestError",
     "LossyEncodingError",

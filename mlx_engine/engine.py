@@ -5,11 +5,13 @@ import weakref
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 from mlx_engine.errors import ContextLengthError, InvalidRequestError, MemoryBudgetError, UnmappedTokenError
 from mlx_engine.generation import Generation
+from mlx_engine.grammar.grammar import Grammar, Schema
+from mlx_engine.grammar.matcher import TokenTable
 from mlx_engine.request import Options, Prompt, Request
 from mlx_engine.response import Response
 from mlx_engine.sizes import format_size
@@ -57,12 +59,16 @@ class Engine:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         logprobs: int | None = None,
+        grammar: Grammar | None = None,
+        schema: Schema | None = None,
     ) -> Response:
         """Replies to OpenAI-shaped messages, or to one string as the user's turn. Returns at once."""
         options = self._options(locals())
         checked = check_messages(messages)
         self._check_text_size(sum(len(message["content"]) for message in checked))
-        return self._submit(self.tokenizer.chat_prompt(checked, self._finds_branches), options)
+        return self._submit(
+            self.tokenizer.chat_prompt(checked, self._finds_branches), options, _grammar(grammar, schema)
+        )
 
     def complete(
         self,
@@ -80,6 +86,8 @@ class Engine:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         logprobs: int | None = None,
+        grammar: Grammar | None = None,
+        schema: Schema | None = None,
     ) -> Response:
         """Continues raw text, in which control tokens count as such, or ids taken as given. Returns at once."""
         options = self._options(locals())
@@ -90,7 +98,7 @@ class Engine:
             ids = [self.tokenizer.vocabulary.check(token) for token in prompt]
         else:
             raise InvalidRequestError(f"The prompt must be text or a list of ids, not {reprlib.repr(prompt)}.")
-        return self._submit(Prompt(ids), options)
+        return self._submit(Prompt(ids), options, _grammar(grammar, schema))
 
     def stats(self) -> Stats:
         return self._thread.stats()
@@ -110,16 +118,23 @@ class Engine:
         self._check_rows([self.tokenizer.vocabulary.check(token) for token in options.logit_bias])
         return options
 
-    def _submit(self, prompt: Prompt, options: Options) -> Response:
+    def _submit(self, prompt: Prompt, options: Options, grammar: Grammar | None) -> Response:
         length = len(prompt.ids)
         self._check_length(length)
         self._check_rows(prompt.ids)
         max_length = min(self.max_length, length + (options.max_tokens or self.max_length))
         request = Request(replace(prompt, ids=array("i", prompt.ids)), options, max_length)
-        generation = Generation(request, self.tokenizer, self.model.eos_ids)
+        constraint = grammar.compile(self._token_table) if grammar else None
+        generation = Generation(request, self.tokenizer, self.model.eos_ids, constraint)
         self._thread.submit(generation)
         # Through this bound method, a Response keeps its engine from being collected and closed.
-        return Response(generation.channel, partial(self._cancel, generation), length, options.logprobs is not None)
+        return Response(
+            request, generation.channel, partial(self._cancel, generation), grammar.parse if grammar else None
+        )
+
+    @cached_property
+    def _token_table(self) -> TokenTable:
+        return TokenTable.of_model(self.tokenizer, self.model.rows, self.model.eos_ids)
 
     def _cancel(self, generation: Generation) -> None:
         self._thread.cancel(generation)
@@ -154,3 +169,13 @@ class Engine:
                 f"The id {highest} ({self.tokenizer.id_to_token(highest)}) is past the model's "
                 f"{self.model.rows} rows. Leave that token out."
             )
+
+
+def _grammar(grammar: Grammar | None, schema: Schema | None) -> Grammar | None:
+    if grammar is not None and schema is not None:
+        raise InvalidRequestError("A reply takes one constraint. Pass grammar or schema, not both.")
+    if not isinstance(grammar, Grammar | None):
+        raise InvalidRequestError(
+            f"grammar must be a Grammar, such as Grammar.gbnf(text), not {reprlib.repr(grammar)}."
+        )
+    return grammar if schema is None else Grammar.json_schema(schema)

@@ -1,5 +1,7 @@
 """Everything that the engine raises on purpose."""
 
+import unicodedata
+
 
 class EngineError(Exception):
     """The base of all the engine's errors. The message says what was wrong and what to do."""
@@ -37,7 +39,24 @@ class GrammarError(EngineError):
     """A constraint is malformed, cannot be enforced exactly, or was not met."""
 
 
-def one_line(error: BaseException, limit: int = 300) -> str:
+class GrammarSyntaxError(GrammarError):
+    """GBNF that does not parse. The message shows the place."""
+
+    def __init__(self, problem: str, text: str, offset: int) -> None:
+        self.line, self.column, excerpt = locate(text, offset)
+        super().__init__(f"Line {self.line}, column {self.column}: {problem}\n{excerpt}")
+
+
+def locate(text: str, offset: int) -> tuple[int, int, str]:
+    """The line and column of `offset`, and the text around it over a caret."""
+    start = text.rfind("\n", 0, offset) + 1
+    before = text[max(start, offset - 50) : offset].replace("\t", " ")
+    after = text[offset : offset + 25].partition("\n")[0].rstrip("\r")
+    indent = sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in before)
+    return text.count("\n", 0, offset) + 1, offset - start + 1, f"  {before}{after}\n  {' ' * indent}^"
+
+
+def one_line(error: BaseException | str, limit: int = 300) -> str:
     """A dependency's error as a clause for one of our messages."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[:limit] + "..."

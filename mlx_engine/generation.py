@@ -5,7 +5,9 @@ import time
 
 from mlx_engine.decode.penalties import Penalties
 from mlx_engine.decode.sampling import Pick, Row
-from mlx_engine.errors import EngineError
+from mlx_engine.errors import EngineError, GrammarError
+from mlx_engine.grammar.grammar import Constraint
+from mlx_engine.grammar.matcher import Matcher
 from mlx_engine.request import Request
 from mlx_engine.response import Channel, Chunk, FinishReason, Outcome, Timings, TokenLogprob, Usage
 from mlx_engine.schedule.sequence import Sequence
@@ -17,9 +19,11 @@ class Generation(Sequence):
     """Its state depends only on its tokens, never on its KV, so preemption cannot disturb it."""
 
     __slots__ = (
+        "_constraint",
         "_eos_ids",
         "_first_token_at",
         "_generated",
+        "_matcher",
         "_penalties",
         "_queued_at",
         "_seed",
@@ -29,16 +33,20 @@ class Generation(Sequence):
         "channel",
     )
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, eos_ids: frozenset[int]) -> None:
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, eos_ids: frozenset[int], constraint: Constraint | None
+    ) -> None:
         super().__init__(request)
         self.channel = Channel()
         self._tokenizer = tokenizer
         self._eos_ids = eos_ids
+        self._constraint = constraint
         self._seed = secrets.randbits(64) if request.options.seed is None else request.options.seed
         self._stops = StopFilter(request.options.stop)
         # Made at the first token, so that a queued request costs little more than its prompt.
         self._text: TextStream | None = None
         self._penalties: Penalties | None = None
+        self._matcher: Matcher | None = None
         self._generated = 0
         self._queued_at = time.perf_counter()
         self._first_token_at: float | None = None
@@ -50,10 +58,12 @@ class Generation(Sequence):
     def next_row(self) -> Row:
         options = self.request.options
         if self._text is None:
-            starts_text = self.prompt_length == 1 and self.tokens[0] == self._tokenizer.bos_id
+            starts_text = self.prompt_length == 1 and self.tokens[0] == self._tokenizer.bos_id and not self._constraint
             self._text = self._tokenizer.stream(continuation=not starts_text)
             self._penalties = Penalties(options, self.tokens) if Penalties.are_needed(options) else None
-        return Row(options, self._seed, len(self.tokens), self._penalties)
+            self._matcher = self._constraint.start.fork() if self._constraint else None
+        mask = self._matcher.mask() if self._matcher else None
+        return Row(options, self._seed, len(self.tokens), self._penalties, mask)
 
     def accept(self, pick: Pick) -> FinishReason | None:
         """Appends a token and streams it. Gives the reason if the reply ends here."""
@@ -70,13 +80,20 @@ class Generation(Sequence):
         self._generated += 1
         if self._penalties:
             self._penalties.count(pick.token)
+        if self._matcher:
+            self._matcher.accept(pick.token)
         text = self._stops.push(self._text.push(pick.token))
         self.channel.send(Chunk(text, (pick.token,), self._logprobs(pick)))
+        is_full = len(self.tokens) >= self.request.max_length
         if self._stops.stopped:
+            self._check_stop_string()
             return "stop"
-        return "length" if len(self.tokens) >= self.request.max_length else None
+        if self._matcher and self._matcher.is_finished(thorough=is_full or not self._eos_ids):
+            return "stop"
+        return "length" if is_full else None
 
     def finish(self, end: FinishReason | Exception) -> None:
+        self._matcher = self._penalties = None  # a Response may be kept long after its reply
         if isinstance(end, Exception):
             self.channel.close(end)
             return
@@ -84,6 +101,13 @@ class Generation(Sequence):
             self.channel.send(Chunk(rest, (), None if self.request.options.logprobs is None else ()))
         usage = Usage(self.prompt_length, self.cached_tokens or 0, self._generated)
         self.channel.close(Outcome(end, usage, self._timings()))
+
+    def _check_stop_string(self) -> None:
+        text = "".join(chunk.text for chunk in self.channel.chunks) if self._constraint else ""
+        if self._constraint and not self._constraint.grammar.matches(text):
+            raise GrammarError(
+                f"A stop string cut the reply at {text[-40:]!r}, before it met its constraint. Remove the stop."
+            )
 
     def _logprobs(self, pick: Pick) -> tuple[TokenLogprob, ...] | None:
         if pick.logprobs is None:

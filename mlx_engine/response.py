@@ -7,6 +7,9 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from mlx_engine.errors import GrammarError
+from mlx_engine.request import Request
+
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
@@ -120,13 +123,15 @@ class Response:
     Leaving a loop early cancels the reply, and so does dropping the last reference to it.
     """
 
-    __slots__ = ("__weakref__", "_cancel", "_channel", "_prompt_tokens", "_wants_logprobs")
+    __slots__ = ("__weakref__", "_cancel", "_channel", "_parse", "_request")
 
-    def __init__(self, channel: Channel, cancel: Callable[[], None], prompt_tokens: int, wants_logprobs: bool) -> None:
+    def __init__(
+        self, request: Request, channel: Channel, cancel: Callable[[], None], parse: Callable[[str], Any] | None
+    ) -> None:
+        self._request = request
         self._channel = channel
         self._cancel = cancel
-        self._prompt_tokens = prompt_tokens
-        self._wants_logprobs = wants_logprobs
+        self._parse = parse
 
     def __iter__(self) -> Iterator[Chunk]:
         channel, seen = self._channel, 0
@@ -178,7 +183,7 @@ class Response:
     @property
     def prefill_progress(self) -> tuple[int, int]:
         """How many of the prompt's tokens have been read so far, and how many it has. Does not wait."""
-        return self._channel.prefilled, self._prompt_tokens
+        return self._channel.prefilled, len(self._request.prompt.ids)
 
     @property
     def text(self) -> str:
@@ -193,7 +198,19 @@ class Response:
     def logprobs(self) -> list[TokenLogprob] | None:
         """One entry for each of `token_ids`, or None if they were not asked for."""
         entries = [entry for chunk in self._chunks() for entry in chunk.logprobs or ()]
-        return entries if self._wants_logprobs else None
+        return None if self._request.options.logprobs is None else entries
+
+    @property
+    def parsed(self) -> Any:
+        """The pydantic object or JSON value of a reply under a schema."""
+        if self._parse is None:
+            raise GrammarError("Only a reply under a schema can be parsed. Pass schema=, or read `text`.")
+        if self.finish_reason != "stop":
+            raise GrammarError(
+                f"The reply was cut short ({self.finish_reason}) after {self.usage.completion_tokens} tokens, "
+                "so it cannot be parsed. Raise max_tokens, or bound the schema's strings and arrays."
+            )
+        return self._parse(self.text)
 
     @property
     def finish_reason(self) -> FinishReason:

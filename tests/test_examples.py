@@ -7,6 +7,9 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 EXPECTED = {
+    "extraction.py": r"Person\(name='Mara.*', age=34, ",
+    "minimum_length.py": r"^[^\n]{40,}\n$",
+    "text_to_sql.py": r"SELECT .* FROM (books|authors).*;\n\[",
     "streaming.py": r"light.*\n\[(stop|length), \d+ tokens\]",
     "conversation.py": r"Paris.*\[0 of .*\[[1-9]\d of \d+ tokens reused\]",
     "tokenizer.py": r"'a\\x00b' -> 'a\\x00b'.*U\+0004.*49152 has no token.*is 2, but typed it is \[\d+, ",

@@ -103,9 +103,12 @@ def _watch(start: Callable[[], Iterable[int]], weight_bytes: int) -> Run:
 class Arena:
     """The models that rows run on, each made when a row first asks for it."""
 
-    def __init__(self, model: str | None, repeats: int, scratch: Path, closing: contextlib.ExitStack) -> None:
+    def __init__(
+        self, model: str | None, mask_tokenizer: str, repeats: int, scratch: Path, closing: contextlib.ExitStack
+    ) -> None:
         self.device = Device.detect()
         self.name = model or self.device.default_model
+        self.mask_tokenizer = mask_tokenizer
         self.repeats = repeats
         self.scratch = scratch
         self.closing = closing

@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from mlx_engine.text.tokenizer import Tokenizer
 
@@ -16,6 +16,41 @@ PROSE = (
     "Describe how a bill of exchange worked in medieval trade.",
     "Compare trains and planes for a long journey.",
 )
+
+LETTERS = (
+    "Hi, I'm Mara Lindqvist, 34, a nurse living in Uppsala. Write to mara@example.org. I enjoy rowing and chess.",
+    "Tomas Okafor (age 51) works as an architect in Lagos; his address is t.okafor@example.com. He likes jazz.",
+    "From: yuki@example.net. My name is Yuki Sato and I am a 27-year-old baker from Kobe who hikes and paints.",
+    "Ines Duarte, a pilot of 45, moved to Porto last year. Contact: ines.d@example.org. Hobbies: surfing, bridge.",
+)
+PERSON: dict[str, Any] = {
+    "type": "object",
+    "properties": {
+        "full_name": {"type": "string"},
+        "age": {"type": "integer"},
+        "occupation": {"type": "string"},
+        "city": {"type": "string"},
+        "email_address": {"type": "string"},
+        "hobbies": {"type": "array", "items": {"type": "string"}, "maxItems": 4},
+    },
+    "required": ["full_name", "age", "occupation", "city", "email_address", "hobbies"],
+    "additionalProperties": False,
+}
+PEOPLE = (
+    ("Mara Lindqvist", 34, "nurse", "Uppsala", "mara@example.org", ["rowing", "chess"]),
+    ("Tomas Okafor", 51, "architect", "Lagos", "t.okafor@example.com", ["jazz"]),
+    ("Yuki Sato", 27, "baker", "神戸", "yuki@example.net", ["hiking", 'painting "en plein air"']),
+)
+JSON_GBNF = r"""
+root   ::= value
+value  ::= (object | array | string | number | "true" | "false" | "null") gap
+object ::= "{" gap (member ("," gap member)*)? "}"
+member ::= string gap ":" gap value
+array  ::= "[" gap (value ("," gap value)*)? "]"
+string ::= "\"" ([^"\\\x00-\x1f] | "\\" (["\\/bfnrt] | "u" [0-9a-fA-F]{4}))* "\""
+number ::= "-"? ("0" | [1-9] [0-9]*) ("." [0-9]+)? ([eE] [-+]? [0-9]+)?
+gap    ::= [ \t\n]{0,20}
+"""
 
 
 def take(cases: Iterable[T], count: int) -> list[T]:

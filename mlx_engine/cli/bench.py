@@ -15,12 +15,12 @@ from mlx_engine.cli.terminal import note, printable
 from mlx_engine.errors import InvalidRequestError
 
 
-def run(model: str | None, only: list[str], repeats: int, as_json: bool) -> None:
+def run(model: str | None, mask_tokenizer: str, only: list[str], repeats: int, as_json: bool) -> None:
     if unknown := set(only) - set(GROUPS):
         raise InvalidRequestError(f"There is no group {min(unknown)!r}. Use {', '.join(GROUPS)}.")
     rows: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as closing:
-        arena = Arena(model, repeats, Path(scratch), closing)
+        arena = Arena(model, mask_tokenizer, repeats, Path(scratch), closing)
         machine = describe_machine(arena)
         for name in only or GROUPS:
             note(f"Measuring: {name}")

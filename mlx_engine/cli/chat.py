@@ -17,6 +17,7 @@ from rich.console import Console
 from mlx_engine.cli.conversation import Conversation
 from mlx_engine.cli.display import await_first_chunk, show_markdown, show_plain
 from mlx_engine.cli.flags import ModelFlags
+from mlx_engine.cli.grammar import read_constraint
 from mlx_engine.cli.terminal import note, printable
 from mlx_engine.errors import EngineError, InvalidRequestError
 from mlx_engine.request import OPTION_NAMES, Options
@@ -30,6 +31,7 @@ _HELP = """\
 /clear           forget the conversation
 /system [TEXT]   show or set the system message; "off" removes it
 /set [NAME [V]]  show the options, set one, or reset it
+/grammar FILE    hold replies to GBNF or a .json schema; "off" frees them
 /retry           ask for the last reply again
 /save FILE       write the conversation as JSON
 /load FILE       continue a saved conversation
@@ -90,6 +92,7 @@ class Chat:
             "clear": self._clear,
             "system": self._system,
             "set": self._set,
+            "grammar": self._grammar,
             "retry": self._retry,
             "save": self._save,
             "load": self._load,
@@ -161,8 +164,13 @@ class Chat:
             options = {**self._options, name: _parse_value(name, "".join(value))}
             Options.checked(options, {})
             self._options = {name: value for name, value in options.items() if value is not None}
-        settings = {**self._engine.model.defaults, **self._options}
+        settings = {**self._engine.model.defaults, **{k: v for k, v in self._options.items() if k in _SETTABLE}}
         self.remark(", ".join(f"{name}={value!r}" for name, value in settings.items()) or "No options are set.")
+
+    def _grammar(self, name: str) -> None:
+        if name:
+            self._options["grammar"] = None if name == "off" else read_constraint(_path("grammar", name))
+        self.remark("Replies are constrained." if self._options.get("grammar") else "Replies are free.")
 
     def _retry(self, _: str) -> None:
         self._conversation.take_back_reply()

@@ -1,8 +1,10 @@
 """Shows a reply as it arrives: a bar while the prompt is read, then plain text or Markdown."""
 
+import contextlib
 import sys
+import termios
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
@@ -44,7 +46,7 @@ def show_markdown(pieces: Iterable[str], console: Console) -> None:
     """Prints each finished block once and redraws only the last, so a long reply scrolls normally."""
     pending, drawn_at = "", 0.0
     try:
-        with Live(console=console, transient=True, auto_refresh=False) as live:
+        with _without_echo(), Live(console=console, transient=True, auto_refresh=False) as live:
             for piece in pieces:
                 pending += printable(piece)
                 if time.monotonic() - drawn_at < _REDRAW_SECONDS:
@@ -57,6 +59,18 @@ def show_markdown(pieces: Iterable[str], console: Console) -> None:
                 drawn_at = time.monotonic()
     finally:
         console.print(_markdown(pending))
+
+
+@contextlib.contextmanager
+def _without_echo() -> Iterator[None]:
+    """An echoed ^C or Enter would move the cursor, and the next redraw would leave a line behind."""
+    with contextlib.ExitStack() as restore:
+        if sys.stdin.isatty():
+            settings = termios.tcgetattr(sys.stdin)
+            restore.callback(termios.tcsetattr, sys.stdin, termios.TCSANOW, list(settings))
+            settings[3] &= ~termios.ECHO
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, settings)
+        yield
 
 
 def split_finished_blocks(text: str) -> tuple[str, str]:

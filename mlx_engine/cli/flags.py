@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -63,6 +64,28 @@ class SamplingFlags:
             options["logit_bias"] = dict(map(_parse_bias, self.logit_bias))
         Options.checked(options, {})
         return options
+
+
+@dataclass(frozen=True)
+class ConstraintFlags:
+    grammar: Annotated[Path | None, Option(metavar="FILE", help="A GBNF grammar that replies must match.")] = None
+    schema: Annotated[Path | None, Option(metavar="FILE", help="A JSON Schema that replies must match.")] = None
+    regex: Annotated[str | None, Option(help="A regular expression that replies must match.")] = None
+    choice: Annotated[list[str] | None, Option(help="One of the allowed replies. Repeat it for each.")] = None
+
+    def options(self) -> dict[str, Any]:
+        from mlx_engine.cli.grammar import read_gbnf, read_schema
+
+        given = [f"--{name}" for name, value in asdict(self).items() if value is not None]
+        if len(given) > 1:
+            raise InvalidRequestError(f"A reply takes one constraint, not {' and '.join(given)}.")
+        if self.grammar:
+            return {"grammar": read_gbnf(self.grammar)}
+        if self.schema:
+            return {"grammar": read_schema(self.schema)}
+        if self.regex is not None:
+            return {"grammar": mlx_engine.Grammar.regex(self.regex)}
+        return {"grammar": mlx_engine.Grammar.choice(self.choice)} if self.choice else {}
 
 
 def _parse_bias(pair: str) -> tuple[int, float]:

@@ -11,7 +11,7 @@ from typing import Any
 from mlx_engine.cli.display import await_first_chunk, show_plain
 from mlx_engine.cli.flags import ModelFlags
 from mlx_engine.cli.terminal import note
-from mlx_engine.errors import InvalidRequestError
+from mlx_engine.errors import GrammarError, InvalidRequestError
 from mlx_engine.response import Response
 
 
@@ -41,6 +41,8 @@ def run(
         show_plain((chunk.text for chunk in response), exact=not sys.stdout.isatty())
         if response.finish_reason == "length":
             note(f"[cut short after {response.usage.completion_tokens} tokens]")
+        if options.get("grammar") and response.finish_reason != "stop":
+            raise GrammarError("The reply ended before its constraint did. Raise --max-tokens.")
 
 
 def describe(response: Response) -> dict[str, Any]:

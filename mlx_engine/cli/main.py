@@ -4,14 +4,17 @@ import io
 import logging
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from mlx_engine.cli.flags import Json, Model, ModelFlags, SamplingFlags, System, with_flag_groups
+from mlx_engine.cli.flags import ConstraintFlags, Json, Model, ModelFlags, SamplingFlags, System, with_flag_groups
 from mlx_engine.cli.terminal import note
 from mlx_engine.errors import EngineError
+
+_GEMMA_3 = "mlx-community/gemma-3-1b-it-qat-4bit"
 
 app = typer.Typer(
     help="Run quantised Gemma and Llama models on Apple Silicon.",
@@ -25,11 +28,11 @@ app = typer.Typer(
 
 @app.command()
 @with_flag_groups
-def chat(*, loading: ModelFlags, system: System = None, sampling: SamplingFlags) -> None:
+def chat(*, loading: ModelFlags, system: System = None, sampling: SamplingFlags, constraint: ConstraintFlags) -> None:
     """Talk with a model. From a pipe, each line is a turn."""
     from mlx_engine.cli.chat import run
 
-    run(loading, system, sampling.options())
+    run(loading, system, sampling.options() | constraint.options())
 
 
 @app.command()
@@ -43,16 +46,18 @@ def generate(
     as_json: Json = False,
     logprobs: Annotated[int | None, Option(help="With --json: log-probabilities, and N alternatives.")] = None,
     sampling: SamplingFlags,
+    constraint: ConstraintFlags,
 ) -> None:
     """Print one reply."""
     from mlx_engine.cli.generate import run
 
-    run(loading, prompt, system, raw, as_json, sampling.options() | {"logprobs": logprobs})
+    run(loading, prompt, system, raw, as_json, sampling.options() | constraint.options() | {"logprobs": logprobs})
 
 
 @app.command()
 def bench(
     model: Model = None,
+    mask_tokenizer: Annotated[str, Option(help="The vocabulary to time grammar masks on.")] = _GEMMA_3,
     only: Annotated[list[str] | None, Option(metavar="GROUP", help="Run one group of rows. May be repeated.")] = None,
     repeats: Annotated[int, Option(min=1, help="Timed runs of each row on each side.")] = 3,
     as_json: Json = False,
@@ -60,7 +65,22 @@ def bench(
     """Measure this engine beside mlx-lm on the same weights."""
     from mlx_engine.cli.bench import run
 
-    run(model, only or [], repeats, as_json)
+    run(model, mask_tokenizer, only or [], repeats, as_json)
+
+
+grammar_app = typer.Typer(help="Work with grammars. Needs no model.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(grammar_app, name="grammar")
+
+
+@grammar_app.command()
+def check(
+    file: Annotated[Path, Argument(help="GBNF, or a JSON Schema if it ends in .json.")],
+    text: Annotated[str | None, Argument(help="Text to match against it; - reads it from stdin.")] = None,
+) -> None:
+    """Check a grammar, and whether a text matches it."""
+    from mlx_engine.cli.grammar import check_file
+
+    check_file(file, sys.stdin.read() if text == "-" else text)
 
 
 def main() -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
 from mlx_engine.decode.penalties import Penalties
 from mlx_engine.request import Options
@@ -21,6 +23,11 @@ class Row(NamedTuple):
     seed: int
     position: int
     penalties: Penalties | None = None
+    mask: NDArray[np.bool_] | None = None  # the tokens that a grammar allows
+
+    @property
+    def is_plain_greedy(self) -> bool:
+        return self.options.temperature == 0 and self.penalties is None and self.mask is None
 
 
 class Pick(NamedTuple):
@@ -61,7 +68,7 @@ class Sampler:
         # One NaN or infinity spoils the sum, whereas argmax would quietly pick something.
         totals = logits.sum(axis=-1)
         allowed = logits if self._padding is None else logits + self._padding
-        if all(row.options.temperature == 0 and row.penalties is None for row in rows):
+        if all(row.is_plain_greedy for row in rows):
             tokens = allowed.argmax(axis=-1)
         else:
             tokens = mx.stack([_pick(allowed[index], row) for index, row in enumerate(rows)])
@@ -75,10 +82,12 @@ class Sampler:
 
 
 def _pick(logits: mx.array, row: Row) -> mx.array:
-    """Penalties, temperature, top-k, top-p, min-p, then the draw."""
+    """Penalties, the mask, temperature, top-k, top-p, min-p, then the draw."""
     options, size = row.options, logits.size
     if row.penalties:
         logits = row.penalties.apply(logits)
+    if row.mask is not None:
+        logits = mx.where(mx.array(cast(Any, row.mask)), logits, -mx.inf)
     if options.temperature == 0:
         return logits.argmax()
     # Gumbel noise belongs to a token, not to its rank, so a rounding error that swaps two ranks

@@ -82,14 +82,18 @@ class Encoder:
         spaced = " " + run if self.adds_space and run else run
         if self._spells(standard, spaced) or (not is_first and self._spells(standard, run)):
             return standard
+        return self.spell(spaced, whole)
+
+    def spell(self, text: str, whole: str) -> list[int]:
+        """Ids whose bytes are exactly `text`, which is part of `whole`: nothing is normalised or added."""
         ids: list[int] = []
-        for piece in re.split(f"({SPACE_MARK})", spaced):
+        for piece in re.split(f"({SPACE_MARK})", text):
             if self._spells(found := self._standard(piece), piece) or self._spells(
                 found := self._merges_only(piece), piece
             ):
                 ids += found
             else:
-                ids += (token_id for char in piece for token_id in self._spell(char, whole))
+                ids += (token_id for char in piece for token_id in self._spell_char(char, whole))
         return ids
 
     def _standard(self, text: str) -> list[int]:
@@ -105,7 +109,7 @@ class Encoder:
         spelt = b"".join(map(self._vocabulary.bytes.__getitem__, ids))
         return spelt == text.encode() and self._vocabulary.control_ids.isdisjoint(ids)
 
-    def _spell(self, char: str, whole: str) -> list[int]:
+    def _spell_char(self, char: str, whole: str) -> list[int]:
         if (token_id := self._short_tokens.get(char.encode())) is not None:
             return [token_id]
         try:

@@ -69,6 +69,10 @@ class Tokenizer:
             raise InvalidRequestError(f"The text must be a string, not {reprlib.repr(text)}.")
         return self._encoder.encode(text)
 
+    def encode_exactly(self, text: str) -> list[int]:
+        """Plain text in the middle of other text: no normalisation, and no first space added."""
+        return self._encoder.spell(text, text)
+
     def encode_raw(self, text: str) -> list[int]:
         """A raw prompt: control tokens are read as such, after exactly one BOS where the model uses one."""
         return self._with_bos(self._encoder.encode(self._encoder.aliases.apply(text)))

@@ -1,0 +1,11 @@
+"""Keeps a terse model talking for at least 40 characters. Usage: python examples/minimum_length.py [MODEL]"""
+
+import sys
+
+import mlx_engine
+from mlx_engine import Grammar
+
+one_long_sentence = Grammar.gbnf(r'root ::= [^\n]{40} [^\n.]{0,120} "."')
+
+with mlx_engine.load(*sys.argv[1:2]) as engine:
+    print(engine.chat("What is the capital of France?", grammar=one_long_sentence).text)

@@ -1,0 +1,51 @@
+"""Rows about grammars."""
+
+import json
+import logging
+import statistics
+from collections.abc import Iterator
+
+from mlx_engine.bench.contest import Arena
+from mlx_engine.bench.prompts import JSON_GBNF, PEOPLE, PERSON, PROSE, take
+from mlx_engine.bench.results import Result, interleave, seconds
+from mlx_engine.bench.single import rates
+from mlx_engine.errors import ModelLoadError
+from mlx_engine.grammar.grammar import Constraint, Grammar
+from mlx_engine.grammar.matcher import TokenTable
+from mlx_engine.text.tokenizer import Tokenizer
+
+
+def masks(arena: Arena) -> Iterator[Result]:
+    try:
+        tokenizer = Tokenizer.load(arena.mask_tokenizer)
+    except ModelLoadError as error:
+        logging.getLogger("mlx_engine").warning("Skipped; give --mask-tokenizer a folder. %s", error)
+        return
+    table = TokenTable.of_model(tokenizer, len(tokenizer), tokenizer.eos_ids)
+    documents = [json.dumps(dict(zip(PERSON["required"], row, strict=True)), ensure_ascii=False) for row in PEOPLE]
+    replies = [tokenizer.encode_exactly(document) for document in documents]
+    for name, grammar in (("JSON grammar", Grammar.gbnf(JSON_GBNF)), ("schema", Grammar.json_schema(PERSON))):
+        runs = [_mask_times(grammar.compile(table), replies) for _ in range(arena.repeats)]
+        label = f"mask at {len(tokenizer):,} tokens, {name}"
+        yield Result(f"{label}, median", "ms", [statistics.median(run) for run in runs], at_most=0.2)
+        p99 = [statistics.quantiles(run, n=100, method="inclusive")[98] for run in runs]
+        yield Result(f"{label}, 99th percentile", "ms", p99, at_most=3)
+
+
+def _mask_times(constraint: Constraint, replies: list[list[int]]) -> list[float]:
+    times = []
+    for reply in replies:
+        matcher = constraint.start.fork()
+        for token in reply:
+            times.append(1000 * seconds(matcher.mask))
+            matcher.accept(token)
+    return times
+
+
+def decode(arena: Arena) -> Iterator[Result]:
+    """The same prose with and without a grammar that allows it, so that only the masks differ."""
+    contest = arena.stored
+    grammar = Grammar.gbnf('root ::= ([^{}] | "{" root "}")*')
+    prompts = [contest.engine.tokenizer.encode_chat(text) for text in take(PROSE, 2 * arena.repeats)]
+    held, free = interleave(lambda p: contest.ours(p, 24, grammar=grammar), lambda p: contest.ours(p, 24), prompts)
+    yield rates(f"constrained against our unconstrained, {contest.label}", held, free, 0.95)

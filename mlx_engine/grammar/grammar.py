@@ -1,0 +1,135 @@
+"""The public Grammar: checked when it is made, and compiled once for each model that it meets."""
+
+import json
+import re
+import reprlib
+import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
+
+from llguidance import regex_to_lark
+
+from mlx_engine.errors import GrammarError, one_line
+from mlx_engine.grammar import gbnf, lark, nodes, schema
+from mlx_engine.grammar.matcher import Matcher, TokenTable
+
+MAX_CHARACTERS = 500_000
+
+Schema = type | Mapping[str, Any] | bool
+
+
+class Grammar:
+    """A constraint on a whole reply. Make one with a class method; share it between requests and threads."""
+
+    def __init__(self, source: lark.Lark, is_json: bool = False, model: Any = None) -> None:
+        self._source = source
+        self._is_json, self._model = is_json, model
+        self._compiled: weakref.WeakKeyDictionary[TokenTable, Matcher] = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()
+        # With no model, each token reference stands for its own spelling.
+        self._names = list(dict.fromkeys(token.spelling for token in source.tokens))
+        self._by_bytes = Matcher(source.by_spelling(), TokenTable.of_bytes(self._names))
+        if not self._by_bytes.is_satisfied:
+            try:
+                self._by_bytes.fork().mask()
+            except GrammarError as error:
+                raise GrammarError("No text can match the constraint. Loosen it.") from error
+
+    @classmethod
+    def gbnf(cls, text: str) -> Self:
+        """From llama.cpp's GBNF."""
+        return cls(lark.translate(gbnf.parse(_checked_text("grammar", text))))
+
+    @classmethod
+    def json_schema(cls, source: Schema) -> "Grammar":
+        """From a JSON Schema or a pydantic model. Replies use `", "` and `": "`, and no other whitespace."""
+        model: Any = source if hasattr(source, "model_json_schema") else None
+        if model is None and not isinstance(source, Mapping | bool):
+            raise GrammarError(f"A schema must be a dict or a pydantic model, not {reprlib.repr(source)}.")
+        try:
+            document = model.model_json_schema() if model else source
+            text = json.dumps(document, ensure_ascii=False, allow_nan=False, default=_plain_mapping)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise GrammarError(f"The schema cannot be written as JSON ({one_line(error)}).") from error
+        return _schema_grammar(_checked_text("schema", text), model)
+
+    @classmethod
+    def regex(cls, pattern: str) -> Self:
+        """From a regular expression that the whole reply must match. `\\d` is ASCII."""
+        converted = regex_to_lark(_checked_text("regex", pattern), "d")
+        return cls(lark.Lark(f"start: /{converted}/" if pattern else 'start: ""'))
+
+    @classmethod
+    def choice(cls, strings: Iterable[str]) -> Self:
+        """Exactly one of `strings`."""
+        options = list(strings) if isinstance(strings, Iterable) and not isinstance(strings, str) else []
+        if not options or not all(isinstance(option, str) for option in options):
+            raise GrammarError(f"A choice needs a list of one or more strings, not {reprlib.repr(strings)}.")
+        _checked_text("choice", "".join(options))
+        return cls(lark.translate({"root": nodes.choice(nodes.literal(map(ord, option)) for option in options)}))
+
+    def matches(self, text: str) -> bool:
+        """Whether `text` is a complete reply. Needs no model."""
+        return self.first_mismatch(text) is None
+
+    def first_mismatch(self, text: str) -> int | None:
+        """The offset of the first character that does not fit, `len(text)` if it ends early, or None."""
+        if any(isinstance(token.id_or_name, int) for token in self._source.tokens):
+            raise GrammarError("Token ids mean nothing without a model, so text cannot be checked against them.")
+        pattern = "|".join(map(re.escape, self._names)) or "(?!)"
+        matcher, offset = self._by_bytes.fork(), 0
+        for index, piece in enumerate(re.split(f"({pattern})", text)):
+            if not (index % 2 and matcher.accept_prefix([256 + self._names.index(piece)])):
+                data = piece.encode(errors="surrogatepass")
+                if (taken := matcher.accept_prefix(list(data))) < len(data):
+                    return offset + len(data[:taken].decode(errors="ignore"))
+            offset += len(piece)
+        return None if matcher.is_satisfied else offset
+
+    def parse(self, text: str) -> Any:
+        """A reply under a schema as its pydantic object or JSON value."""
+        if not self._is_json:
+            raise GrammarError("Only a reply under a schema can be parsed. Read its `text`.")
+        try:
+            return self._model.model_validate_json(text) if self._model else json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise GrammarError(f"The reply fits the schema but could not be parsed: {one_line(error)}") from error
+
+    def compile(self, table: TokenTable) -> "Constraint":
+        """Runs on the caller's thread, and without the GIL, so replies in flight go on."""
+        with self._lock:
+            if table not in self._compiled:
+                self._compiled[table] = Matcher(self._source, table)
+            return Constraint(self, self._compiled[table])
+
+
+class Constraint(NamedTuple):
+    """A grammar, compiled for one model."""
+
+    grammar: Grammar
+    start: Matcher  # to fork for each reply
+
+
+@lru_cache(maxsize=32)  # `schema=Person` on each of many requests compiles once
+def _schema_grammar(text: str, model: Any) -> Grammar:
+    return Grammar(schema.translate(json.loads(text), closes_objects=model is not None), True, model)
+
+
+def _plain_mapping(value: Any) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"it holds {reprlib.repr(value)}")
+
+
+def _checked_text(what: str, text: Any) -> str:
+    if not isinstance(text, str):
+        raise GrammarError(f"A {what} must be text, not {reprlib.repr(text)}.")
+    if len(text) > MAX_CHARACTERS:
+        raise GrammarError(f"The {what} has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise GrammarError(f"The {what} has a lone surrogate at offset {error.start}. Remove it.") from None
+    return text

@@ -1,0 +1,169 @@
+"""llguidance's matcher over our byte table, with its silent error states made loud."""
+
+import copy
+import re
+import threading
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import Any, Self
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+
+from mlx_engine.errors import GrammarError, LossyEncodingError, one_line
+from mlx_engine.grammar.lark import Lark, TokenReference, contested
+from mlx_engine.text.tokenizer import Tokenizer
+
+_STACK_BYTES = 512 * 2**20  # address space: only the part that is used takes memory
+_stack_size_lock = threading.Lock()
+
+
+def _limits(lark: Lark) -> LLParserLimits:
+    return LLParserLimits(
+        max_items_in_row=50_000,
+        # GBNF that had to be split into characters makes items for every token of the vocabulary.
+        step_max_items=50_000_000 if lark.is_translated else 100_000,
+        initial_lexer_fuel=10_000_000,
+        step_lexer_fuel=10_000_000,
+        verbose_errors=False,
+    )
+
+
+def _on_deep_stack(build: Callable[[], LLMatcher]) -> LLMatcher:
+    """llguidance compiles recursively, and a long chain of rules or $refs would overflow a usual stack."""
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                built = thread.submit(build)
+            finally:
+                threading.stack_size(usual)
+        return built.result()
+
+
+class TokenTable:
+    """A vocabulary as llguidance sees it. Characters never match a control token; only a reference does."""
+
+    def __init__(
+        self,
+        table: Sequence[bytes],
+        control_ids: Collection[int],
+        eos_ids: Collection[int],
+        encode: Callable[[str], list[int]],
+        find: Callable[[str], int | None],
+    ) -> None:
+        self.rows = len(table)
+        self.eos_ids = [token for token in eos_ids if 0 <= token < self.rows]
+        self._control_ids, self._find = control_ids, find
+        # 0xFF is llguidance's mark for a control token, and is never part of UTF-8.
+        tokens = [b"" if data.startswith(b"\xff") else data for data in table]
+        # It gets an EOS of its own, past the model's rows. `Matcher.mask` allows the real ones.
+        self.backend = LLTokenizer(
+            _Wrapper(
+                is_tokenizer_wrapper=True,
+                tokens=[*tokens, b"<end>"],
+                special_token_ids=[*control_ids, *self.eos_ids, self.rows],
+                eos_token_id=self.rows,
+                bos_token_id=None,
+                encode=encode,
+            )  # type: ignore[arg-type]
+        )
+
+    @classmethod
+    def of_model(cls, tokenizer: Tokenizer, rows: int, eos_ids: Collection[int]) -> Self:
+        vocabulary = tokenizer.vocabulary
+
+        def encode(text: str) -> list[int]:
+            try:
+                return tokenizer.encode_exactly(text)
+            except LossyEncodingError:
+                return []  # nothing is forced, and the mask then shows that no token fits
+
+        table = vocabulary.bytes[:rows] + [b""] * (rows - len(vocabulary))
+        return cls(table, vocabulary.control_ids, eos_ids, encode, vocabulary.ids.get)
+
+    @classmethod
+    def of_bytes(cls, names: Sequence[str] = ()) -> Self:
+        """The 256 bytes, then a control token for each name."""
+        ids = {name: 256 + index for index, name in enumerate(names)}
+        table = [bytes([byte]) for byte in range(256)] + [name.encode() for name in names]
+        return cls(table, ids.values(), (), lambda text: list(text.encode()), ids.get)
+
+    def spell(self, token: TokenReference) -> str:
+        found = self._find(token.id_or_name) if isinstance(token.id_or_name, str) else token.id_or_name
+        if found is None or found >= self.rows:
+            raise GrammarError(f"The grammar's {token} is not a token of this model, which has {self.rows}.")
+        if token.negated:
+            return "<[^" + ",".join(map(str, sorted({found, *self.eos_ids, self.rows}))) + "]>"
+        if found in self.eos_ids:
+            raise GrammarError(f"The grammar's {token} ends a reply. Leave it out: the grammar's end does that.")
+        if token.is_contested and found not in self._control_ids:
+            raise contested(token)
+        return f"<[{found}]>"
+
+
+class _Wrapper(SimpleNamespace):
+    def __call__(self, text: str) -> Any:
+        return self.encode(text)
+
+
+class Matcher:
+    """One reply's place in a grammar."""
+
+    def __init__(self, lark: Lark, table: TokenTable) -> None:
+        self._rows, self._eos_ids = table.rows, table.eos_ids
+        source = lark.with_tokens(table.spell)
+        self._backend = _on_deep_stack(lambda: LLMatcher(table.backend, source, log_level=0, limits=_limits(lark)))
+        self._check("The constraint cannot be compiled")
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin._backend = self._backend.deep_copy()
+        return twin
+
+    @property
+    def is_satisfied(self) -> bool:
+        return self._backend.is_accepting()
+
+    def is_finished(self, thorough: bool = False) -> bool:
+        """Satisfied, with no way to go on. Sometimes only the next mask shows that: `thorough` computes it."""
+        if thorough and self.is_satisfied and not self._backend.is_stopped():
+            return int(self._next_rows().sum()) == 0
+        return self._backend.is_stopped()
+
+    def mask(self) -> NDArray[np.bool_]:
+        """True for each row that may come next."""
+        allowed = self._next_rows()
+        allowed[self._eos_ids] = self.is_satisfied
+        if not allowed.any():
+            raise GrammarError("No token of this model can continue the constrained reply.")
+        return allowed
+
+    def accept(self, token: int) -> None:
+        self._backend.consume_token(token)
+        self._check("The constraint could not be followed")
+
+    def accept_prefix(self, tokens: list[int]) -> int:
+        """Takes as many of `tokens` as the grammar allows, and says how many."""
+        count = self._backend.try_consume_tokens(tokens)
+        self._check("The constraint could not be followed")
+        return count
+
+    def _next_rows(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._backend.compute_bitmask(), np.uint8)
+        self._check("No token of this model can continue the constrained reply")
+        return np.unpackbits(bits, count=self._rows, bitorder="little").view(np.bool_)
+
+    def _check(self, problem: str) -> None:
+        # An error state looks like a normal stop unless it is asked about.
+        if self._backend.is_error():
+            # Its messages start with a place in our translation, and end with a dump of it.
+            reason = re.sub(
+                r"^at \d+\(\d+\): |\n +\d+ \|.*|<state>.*|<non-verbose/>",
+                "",
+                self._backend.get_error(),
+                flags=re.DOTALL,
+            )
+            raise GrammarError(f"{problem}: {one_line(reason)}")

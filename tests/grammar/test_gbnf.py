@@ -1,0 +1,224 @@
+import json
+import random
+import re
+from functools import cache
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mlx_engine import Grammar, GrammarError
+from mlx_engine.grammar.matcher import TokenTable
+
+# grammar, accepted, rejected
+TABLE = [
+    (r"root ::= [^\n].+", ["ab", "a\n", "🙂🙂"], ["", "a", "🙂", "\na"]),
+    ('root ::= " "? ("true" | "false" | "yes" | "no")', [" yes", "no"], ["  no", "yes!", "y"]),
+    ('root ::= "a"{2} "b"{1,} "c"{0,2} "d"? "e"* "f"+', ["aabf", "aabbccdeeff"], ["abf", "aabcccf", "aab"]),
+    (r'root ::= "\x41\u00e9\U0001F642" [\]\-x-] [^a-y]', ["Aé🙂-z", "Aé🙂]\n"], ["Aé🙂xa"]),
+    ('\ufeff# note\r\nroot ::= x ( # in\r\n "b" |\r\n )\r\n\r\nx ::= | "a"\r\n', ["", "ab", "b"], ["ba"]),
+    ('root ::= "(" root ")" root | ""', ["", "(())()"], ["(", ")("]),
+    ('root ::= [0-9]+ "0" | "[" root "]"', ["100", "[[00]]"], ["0", "[101]"]),
+    ('root ::= "x" " "* inner\ninner ::= " y" | "<" inner ">"', ["x y", "x   y", "x < y>"], ["xy"]),
+    ('root ::= [あ-ん]+ tail\ntail ::= [ア-ン] | "(" tail ")"', ["あいア", "あ(ン)"], ["あい", "ア"]),
+    ('root ::= "{" (.+ | root)* "}"', ["{}", "{}}", "{a{}"], ["{a", "}"]),
+    ('root ::= a\na ::= "x" b | "."\nb ::= "y" a', ["xyxy.", "xy" * 300 + "."], ["xy", "x."]),
+    ("root ::= [éè] | ([aé] | [èé])", ["a", "è"], ["ê"]),
+    ('root ::= ("a"{0,1000}){0,100} "b"+?', ["a" * 3000, "abb"], ["ba"]),
+    ('root ::= "a"\nroot ::= "b"', ["b"], ["a"]),
+    ('root ::= <think> (!</think>)* </think> "ok"', ["<think>a\n</think>ok"], ["<think></think></think>ok"]),
+]
+
+
+@pytest.mark.parametrize(("source", "accepted", "rejected"), TABLE, ids=range(len(TABLE)))
+def test_a_grammar_accepts_and_rejects(source, accepted, rejected):
+    grammar = Grammar.gbnf(source)
+    assert [text for text in accepted + rejected if grammar.matches(text)] == accepted
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("", "no rule named root"),
+        ('root ::= "a" thing', "column 14: The rule thing is not defined"),
+        ('root ::= "a"\n  | "b"', "Line 2, column 3: .* End the line before with"),
+        ("root ::= my_rule", "letters, digits and dashes"),
+        (r'root ::= "\d"', "Unknown escape"),
+        ('root ::= ("a"', r"This \( is never closed"),
+        ('root ::= "a"{3,2}', "below the lower"),
+        ('root ::= "a" root', "root can never finish"),
+        ('root ::= "a" | loop\nloop ::= "b" loop', "loop can never finish"),
+        (r"root ::= [^\x00-\U0010FFFF]", "can never finish"),
+        ('root ::= "a"? root "b" | "c"', "left-recursive"),
+        ('root ::= (!<x> | "a")', "cannot be enforced exactly"),
+        ("root ::= (!<x>)* <y>", "cannot be enforced exactly"),
+        ("root ::= [a-z]+ !<x>", "cannot be enforced exactly"),
+        ("root ::= " + "(" * 20_000 + '"a"' + ")" * 20_000, "limit of 100"),
+        ('root ::= "a"' + "{2,}" * 20_000, "limit of 100"),
+        ('root ::= (("a"{0,1000}){0,1000}){0,1000}', "limit of 100,000"),
+        ('root ::= x{0,1000}\nx ::= "a"{0,1000}', "limit of 100,000"),
+        ('root ::= "' + "a" * 500_000 + '"', "limit of 500,000"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_bad_grammar_is_refused_with_the_reason(source, reason):
+    with pytest.raises(GrammarError, match=reason):
+        Grammar.gbnf(source)
+
+
+@pytest.mark.parametrize("link", ['"a" r{}', '"a" r{} "b" | "(" root ")"'])
+def test_a_chain_of_5000_rules_works(link):
+    rules = [f"r{n} ::= {link.format(n + 1)}" for n in range(5000)]
+    grammar = Grammar.gbnf("\n".join(["root ::= r0", *rules, 'r5000 ::= "."']))
+    text = "a" * 5000 + "." + "b" * 5000 * ("b" in link)
+    assert grammar.matches(text)
+    assert not grammar.matches(text[1:])
+
+
+def test_rules_that_double_at_every_level_are_never_written_out():
+    rules = [f"r{n} ::= r{n + 1} r{n + 1}" for n in range(60)]
+    assert Grammar.gbnf("\n".join(["root ::= r0", *rules, 'r60 ::= "a"'])).first_mismatch("aab") == 2
+
+
+_PIECES = [
+    *'"[]^-\\(){},|*+?.#\n\r <>!\0\ud800é',
+    "root",
+    " ::= ",
+    "\nroot ::= ",
+    "x",
+    "0",
+    "7",
+    '"a"',
+    r"\x4",
+    "<[3]>",
+]
+
+
+@settings(max_examples=500)
+@given(pieces=st.lists(st.sampled_from(_PIECES), max_size=14))
+def test_the_parser_raises_nothing_but_grammar_errors(pieces):
+    try:
+        assert isinstance(Grammar.gbnf("root ::= " + "".join(pieces)), Grammar)
+    except GrammarError as error:
+        assert "panic" not in str(error)
+
+
+LETTERS = "abéè"  # the last two share their first byte
+
+
+def random_expression(rng, depth):
+    roll = rng.random()
+    if depth == 0 or roll < 0.15:
+        text, subset = "".join(rng.choices(LETTERS, k=rng.randint(0, 3))), "".join(rng.sample(LETTERS, 2))
+        return rng.choice([("text", text), ("text", text), ("class", subset), ("rule", rng.choice(["root", "x", "y"]))])
+    if roll < 0.8:
+        items = tuple(random_expression(rng, depth - 1) for _ in range(rng.randint(2, 3)))
+        return ("all" if roll < 0.5 else "any", items)
+    return ("repeat", (random_expression(rng, depth - 1), *rng.choice([(0, 1), (0, ""), (1, ""), (2, 3), (0, 2)])))
+
+
+def written(expression):
+    kind, value = expression
+    if kind in ("all", "any"):
+        return "(" + (" " if kind == "all" else " | ").join(map(written, value)) + ")"
+    if kind == "repeat":
+        return f"({written(value[0])}){{{value[1]},{value[2]}}}"
+    return {"text": f'"{value}"', "class": f"[{value}]", "rule": value}[kind]
+
+
+def recognise(rules, text):
+    """Whether `text` matches, and whether it can be continued to a match. Works a character at a time."""
+    beyond = len(text) + 1
+
+    @cache
+    def ends(expression, start):
+        kind, value = expression
+        if start == beyond:
+            return {beyond}
+        if kind == "class":
+            return {start + 1} if start == len(text) or text[start] in value else set()
+        if kind == "text":
+            return {min(start + len(value), beyond)} if value.startswith(text[start : start + len(value)]) else set()
+        if kind == "rule":
+            return ends(rules[value], start)
+        if kind == "any":
+            return {end for item in value for end in ends(item, start)}
+        items, least = (value, len(value)) if kind == "all" else ([value[0]] * (value[2] or beyond + 1), value[1])
+        places, found = {start}, {start} if least == 0 else set()
+        for count, item in enumerate(items, 1):
+            places = {end for place in places for end in ends(item, place)}
+            found |= places if count >= least else set()
+        return found
+
+    reached = ends(rules["root"], 0)
+    return len(text) in reached, bool(reached & {len(text), beyond})
+
+
+def check_random_grammars(seed, count):
+    """Walks each grammar's masks, over tokens of one and two letters, beside the recogniser."""
+    words = [*LETTERS, *(first + second for first in LETTERS for second in LETTERS)]
+    table = TokenTable([word.encode() for word in [*words, "<eos>"]], [], [len(words)], lambda _: [], {}.get)
+    rng = random.Random(seed)
+    while count:
+        rules = {name: random_expression(rng, 3) for name in ("root", "x", "y")}
+        source = "\n".join(f"{name} ::= {written(body)}" for name, body in rules.items())
+        try:
+            grammar = Grammar.gbnf(source)
+        except GrammarError as error:
+            assert re.search("left-recursive|never finish", str(error)), source
+            continue
+        count -= 1
+        for _ in range(3):
+            matcher, text = grammar.compile(table).start.fork(), ""
+            while len(text) < 9:
+                is_match = recognise(rules, text)[0]
+                allowed = [recognise(rules, text + word)[1] for word in words]
+                assert grammar.matches(text) == is_match, (source, text)
+                assert matcher.mask().tolist() == [*allowed, is_match], (source, text)
+                if not any(allowed):
+                    break
+                token = rng.choices(range(len(words)), allowed)[0]
+                matcher.accept(token)
+                text += words[token]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_masks_equal_those_of_a_character_level_recogniser(seed):
+    check_random_grammars(seed, 40)
+
+
+@pytest.fixture(scope="module")
+def shared_cases(shared):
+    files = sorted((shared / "grammar").glob("*.jsonl"))
+    cases = [json.loads(line) for file in files for line in file.read_bytes().split(b"\n") if line]
+    assert len(cases) == 74
+    return cases
+
+
+def test_llama_cpps_answers_through_matches(shared_cases):
+    for case in shared_cases:
+        if case.get("invalid"):
+            with pytest.raises(GrammarError):
+                Grammar.gbnf(case["grammar"])
+        else:
+            grammar = Grammar.gbnf(case["grammar"])
+            assert list(filter(grammar.matches, case["accept"] + case["reject"])) == case["accept"], case["name"]
+
+
+@pytest.mark.parametrize("name", ["gemma3", "llama3"])
+def test_llama_cpps_answers_through_the_masks_of_a_real_vocabulary(shared_cases, real_tokenizer, name):
+    tokenizer = real_tokenizer(name)
+    table = TokenTable.of_model(tokenizer, len(tokenizer), tokenizer.eos_ids)
+
+    def passes(constraint, text):
+        matcher = constraint.start.fork()
+        for token in tokenizer.encode_exactly(text):
+            if not matcher.mask()[token]:
+                return False
+            matcher.accept(token)
+        return matcher.mask()[max(tokenizer.eos_ids)]
+
+    for case in (case for case in shared_cases if not case.get("invalid")):
+        constraint = Grammar.gbnf(case["grammar"]).compile(table)
+        texts = case["accept"] + case["reject"]
+        assert [text for text in texts if passes(constraint, text)] == case["accept"], case["name"]

@@ -1,0 +1,158 @@
+import datetime
+import enum
+import json
+import uuid
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import BaseModel, Field
+
+from mlx_engine import Grammar, GrammarError
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    GREEN = "green"
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int = Field(ge=1, le=9)
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+    weight: float = Field(gt=0, lt=100)
+
+
+class Owner(BaseModel):
+    """Most of what pydantic emits."""
+
+    name: str = Field(min_length=1, max_length=8, description="As written", examples=["Ann"])
+    code: str = Field(pattern=r"^[A-Z]\d{2}/$")
+    born: datetime.date
+    colour: Colour | None = None
+    pets: list[Annotated[Cat | Dog, Field(discriminator="kind")]] = Field(max_length=2)
+    pair: tuple[int, bool] | None = None
+    scores: dict[str, int] = {}
+    seen: datetime.datetime | None = None
+    key: uuid.UUID | None = None
+    parent: "Owner | None" = None
+
+
+ANN = {"name": "Ann", "code": "A12/", "born": "2024-02-29", "pets": [{"kind": "dog", "weight": 9.5}]}
+
+
+def dumps(value):
+    return json.dumps(value, ensure_ascii=False)
+
+
+def test_what_pydantic_writes_matches_its_own_schema():
+    extras = {"colour": "red", "pair": [1, True], "scores": {"é": 1}, "seen": "2000-02-29T23:59:59Z"}
+    owner = Owner(**ANN, **extras, key=uuid.UUID(int=7), parent=ANN)
+    grammar, text = Grammar.json_schema(Owner), dumps(owner.model_dump(mode="json"))
+    assert grammar.matches(text)
+    assert grammar.parse(text) == owner
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"name": ""},
+        {"name": "123456789"},
+        {"code": "A١٢/"},
+        {"born": "2023-02-29"},
+        {"born": "1900-02-29"},
+        {"born": "0000-01-01"},
+        {"seen": "2000-01-01T23:59:60Z"},
+        {"pets": [{"kind": "cat", "lives": 10}]},
+        {"pets": [{"kind": "dog", "weight": 0}]},
+        {"pets": [{"lives": 1}]},
+        {"pair": [1]},
+        {"parent": {}},
+        {"unlisted": 1},
+    ],
+    ids=str,
+)
+def test_what_pydantic_would_refuse_or_drop_does_not_match(change):
+    grammar = Grammar.json_schema(Owner)
+    assert grammar.matches(dumps(ANN))
+    assert not grammar.matches(dumps(ANN | change))
+
+
+def test_whitespace_is_fixed():
+    grammar = Grammar.json_schema({"type": "object"})
+    texts = ['{"a": [1, 2]}', '{"a":[1,2]}', '{ "a": [1, 2]}', '{"a": [1, 2]}\n']
+    assert [grammar.matches(text) for text in texts] == [True, False, False, False]
+
+
+def test_an_escaped_key_cannot_smuggle_a_value_past_its_property():
+    assert not Grammar.json_schema({"properties": {"age": {"type": "integer"}}}).matches(r'{"\u0061ge": "x"}')
+
+
+@pytest.mark.parametrize("string", [{"const": "a\x01b"}, {"pattern": r"^a\x01b$"}])
+def test_a_control_character_is_enforced_or_refused_but_never_left_out(string):
+    grammar = Grammar.json_schema(string)
+    assert (grammar.matches(r'"a\u0001b"'), grammar.matches('"ab"')) == (True, False)
+    with pytest.raises(GrammarError, match="additionalProperties"):
+        Grammar.json_schema({"properties": {"a": string}})
+
+
+def test_a_bound_too_large_for_a_float_is_never_exceeded():
+    grammar = Grammar.json_schema({"type": "integer", "maximum": 2**53 + 3})
+    assert [grammar.matches(str(2**53 + offset)) for offset in (-1, 4)] == [True, False]
+
+
+def test_a_chain_of_5000_references_does_not_overflow_the_stack():
+    links = {f"a{n}": {"type": "array", "items": {"$ref": f"#/$defs/a{n + 1}"}} for n in range(5000)}
+    assert Grammar.json_schema({"$ref": "#/$defs/a0", "$defs": {**links, "a5000": {}}}).matches("[[]]")
+
+
+def test_a_property_may_have_a_keywords_name():
+    grammar = Grammar.json_schema({"properties": {"not": {"const": {"if": 1}}, "title": {"type": "null"}}})
+    assert grammar.matches('{"not": {"if": 1}, "title": null}')
+    assert not grammar.matches('{"title": 1}')
+
+
+@pytest.mark.parametrize(
+    ("schema", "reason"),
+    [
+        ({"items": {"uniqueItems": True}}, "uniqueItems at #/items"),
+        ({"$defs": {"a": {"not": {}}}}, "not at #/\\$defs/a"),
+        ({"maxlength": 3}, "Did you mean maxLength"),
+        ({"x-guidance": {"lenient": True}}, "x-guidance"),
+        ({"pattern": "(?=a)"}, "pattern"),
+        ({"type": "string", "format": "colour"}, "format"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ({"$ref": "#/nowhere"}, "nowhere"),
+        ({"$ref": "#"}, "never finish"),
+        ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "never finish"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        ({"properties": []}, "properties"),
+        ({"const": float("nan")}, "JSON"),
+        ({"enum": [[2**53 + 1]]}, "enum at # has a number past"),
+        (False, "false"),
+        ('{"type": "object"}', "dict or a pydantic model"),
+        (json.loads('{"items": ' * 60 + "{}" + "}" * 60), "limit of 50"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_what_cannot_be_enforced_is_refused_by_name(schema, reason):
+    with pytest.raises(GrammarError, match=reason):
+        Grammar.json_schema(schema)
+
+
+def test_no_invalid_instance_of_the_json_schema_suite_is_accepted(shared):
+    accepted, wrong = 0, []
+    for file in sorted((shared / "grammar/json-schema-suite").glob("*.json")):
+        for group in json.loads(file.read_bytes()):
+            try:
+                grammar = Grammar.json_schema(group["schema"])
+            except GrammarError:
+                continue
+            matched = [case for case in group["tests"] if grammar.matches(dumps(case["data"]))]
+            accepted += len(matched)
+            wrong += [(file.name, group["description"], case["data"]) for case in matched if not case["valid"]]
+    assert wrong == []
+    assert accepted > 200
