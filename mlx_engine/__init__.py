@@ -18,6 +18,7 @@ from mlx_engine.errors import (
 if TYPE_CHECKING:
     from mlx_engine.engine import Engine, ModelInfo
     from mlx_engine.grammar.grammar import Grammar
+    from mlx_engine.live import LiveView
     from mlx_engine.loader import load
     from mlx_engine.response import Chunk, Response, Timings, TokenLogprob, Usage
     from mlx_engine.stats import Stats
@@ -28,6 +29,7 @@ _HOMES = {
     "Chunk": "response",
     "Engine": "engine",
     "Grammar": "grammar.grammar",
+    "LiveView": "live",
     "ModelInfo": "engine",
     "Response": "response",
     "Stats": "stats",
@@ -46,6 +48,7 @@ __all__ = [
     "Grammar",
     "GrammarError",
     "InvalidRequestError",
+    "LiveView",
     "LossyEncodingError",
     "MemoryBudgetError",
     "ModelInfo",

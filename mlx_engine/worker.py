@@ -148,6 +148,7 @@ class Worker:
             channel = slot.sequence.channel
             channel.prefilled = max(channel.prefilled, min(slot.end, slot.sequence.prompt_length))
         self._read_picks()
+        self._publish()
 
     def _publish(self) -> None:
         scheduler = self.scheduler

@@ -7,6 +7,7 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 EXPECTED = {
+    "boolq.py": r"Accuracy: [1-6]/6",
     "extraction.py": r"Person\(name='Mara.*', age=34, ",
     "minimum_length.py": r"^[^\n]{40,}\n$",
     "text_to_sql.py": r"SELECT .* FROM (books|authors).*;\n\[",

@@ -21,6 +21,7 @@ Model = Annotated[
 ]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
 System = Annotated[str | None, Option(help="A system message.")]
+Raw = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
@@ -111,3 +112,8 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     gather.__annotations__ = {field.name: field.annotation for field in flat}
     gather.__dict__["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
     return gather
+
+
+def check_raw(raw: bool, system: str | None) -> None:
+    if raw and system is not None:
+        raise InvalidRequestError("--system needs the chat template, which --raw leaves out. Drop one of them.")

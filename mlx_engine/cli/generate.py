@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from mlx_engine.cli.display import await_first_chunk, show_plain
-from mlx_engine.cli.flags import ModelFlags
+from mlx_engine.cli.flags import ModelFlags, check_raw
 from mlx_engine.cli.terminal import note
 from mlx_engine.errors import GrammarError, InvalidRequestError
 from mlx_engine.response import Response
@@ -23,8 +23,7 @@ def run(
     as_json: bool,
     options: dict[str, Any],
 ) -> None:
-    if raw and system is not None:
-        raise InvalidRequestError("--system needs the chat template, which --raw leaves out. Drop one of them.")
+    check_raw(raw, system)
     if options["logprobs"] is not None and not as_json:
         raise InvalidRequestError("--logprobs are printed only with --json. Add it.")
     text = _read_prompt(prompt)

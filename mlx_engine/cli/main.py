@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from mlx_engine.cli.flags import ConstraintFlags, Json, Model, ModelFlags, SamplingFlags, System, with_flag_groups
+from mlx_engine.cli.flags import ConstraintFlags, Json, Model, ModelFlags, Raw, SamplingFlags, System, with_flag_groups
 from mlx_engine.cli.terminal import note
 from mlx_engine.errors import EngineError
 
@@ -42,7 +42,7 @@ def generate(
     prompt: Annotated[str | None, Argument(help="Piped text is read too, and comes before it.")] = None,
     loading: ModelFlags,
     system: System = None,
-    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    raw: Raw = False,
     as_json: Json = False,
     logprobs: Annotated[int | None, Option(help="With --json: log-probabilities, and N alternatives.")] = None,
     sampling: SamplingFlags,
@@ -52,6 +52,25 @@ def generate(
     from mlx_engine.cli.generate import run
 
     run(loading, prompt, system, raw, as_json, sampling.options() | constraint.options() | {"logprobs": logprobs})
+
+
+@app.command()
+@with_flag_groups
+def batch(
+    *,
+    source: Annotated[Path, Argument(metavar="IN", help='JSONL: "prompt" or "messages", with "id" and options.')],
+    output: Annotated[Path, Option("--output", "-o", help="JSONL results. A second run resumes from it.")],
+    template: Annotated[str | None, Option(help='Builds prompts from fields: "Passage: {passage}".')] = None,
+    loading: ModelFlags,
+    system: System = None,
+    raw: Raw = False,
+    sampling: SamplingFlags,
+    constraint: ConstraintFlags,
+) -> None:
+    """Run a file of requests as one batch."""
+    from mlx_engine.cli.batch import run
+
+    run(source, output, template, system, raw, loading, sampling, constraint)
 
 
 @app.command()

@@ -1,0 +1,92 @@
+"""A batch's results file: appended to a record at a time, and safe to resume after a kill."""
+
+import codecs
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from mlx_engine.errors import InvalidRequestError
+
+_RECORD_START = b'{"line": '
+
+
+class Results:
+    """Holds a lock on the file, and changes nothing in it until `resume` has matched it to the input."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.resolve()
+        if self._path.exists() and not self._path.is_file():
+            raise InvalidRequestError(f"{path} is not a plain file, so a run could not resume from it.")
+        self._file: IO[bytes] = self._path.open("a+b")
+        self._lock(self._file)
+        self.finished: set[int] = set()
+
+    def resume(self, fingerprints: Iterable[tuple[int, str]]) -> int:
+        """Keeps the results of these lines, drops error records so that they run again, and counts the lines."""
+        stored = {record["line"]: record["fingerprint"] for record, _ in self._stored() if "error" not in record}
+        total = 0
+        for number, fingerprint in fingerprints:
+            total += 1
+            if stored.get(number) == fingerprint:
+                self.finished.add(number)
+        if foreign := stored.keys() - self.finished:
+            raise InvalidRequestError(
+                f"{self._path} holds a result for line {min(foreign)} of another input, model or set of options. "
+                "Choose another output file."
+            )
+        is_whole = all(raw.endswith(b"\n") for _, raw in self._stored())
+        if not is_whole or sum(map(len, self._kept())) != self._file.seek(0, os.SEEK_END):
+            self._rewrite()
+        return total
+
+    def write(self, record: dict[str, Any]) -> None:
+        self._file.write(json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _stored(self) -> Iterator[tuple[dict[str, Any], bytes]]:
+        self._file.seek(0)
+        for number, raw in enumerate(self._file, 1):
+            if not (data := raw.removeprefix(codecs.BOM_UTF8).strip()):
+                continue
+            try:
+                record = json.loads(data)
+            except (ValueError, RecursionError):
+                if not raw.endswith(b"\n") and _RECORD_START.startswith(raw[: len(_RECORD_START)]):
+                    return  # the record that a kill cut short
+                record = None
+            if not (isinstance(record, dict) and isinstance(record.get("line"), int) and "fingerprint" in record):
+                raise InvalidRequestError(
+                    f"Line {number} of {self._path} is not a batch result. Choose another output file."
+                )
+            yield record, raw
+
+    def _kept(self) -> Iterator[bytes]:
+        return (raw.removesuffix(b"\n") + b"\n" for record, raw in self._stored() if "error" not in record)
+
+    def _rewrite(self) -> None:
+        with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
+            draft = Path(folder, "results")
+            file = draft.open("ab")
+            self._lock(file)
+            file.writelines(self._kept())
+            file.flush()
+            os.fsync(file.fileno())
+            shutil.copymode(self._path, draft)
+            draft.replace(self._path)
+        self._file.close()
+        self._file = file
+
+    def _lock(self, file: IO[bytes]) -> None:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise InvalidRequestError(f"Another run is writing to {self._path}. Wait for it to end.") from None

@@ -1,0 +1,132 @@
+import fcntl
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from mlx_engine.cli import batch_input
+from mlx_engine.live import budget_bar
+
+LINES = [{"prompt": f"Question {n}", "seed": n} for n in range(5)]
+OUT = Path("out.jsonl")
+
+
+@pytest.fixture
+def batch(cli, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(lines, *flags, model=None):
+        data = lines if isinstance(lines, bytes) else "".join(json.dumps(line) + "\n" for line in lines).encode()
+        Path("in.jsonl").write_bytes(data)
+        sampling = ("--max-tokens", 4, "--temperature", 1, "--seed", 0)
+        return cli("batch", "in.jsonl", "-o", OUT, "-m", model or checkpoint(), *sampling, *flags)
+
+    return run
+
+
+def records():
+    return sorted(map(json.loads, OUT.read_bytes().splitlines()), key=lambda record: record["line"])
+
+
+def replies():
+    return [record.get("token_ids") for record in records()]
+
+
+def expected(engine, messages, **options):
+    return engine.chat(messages, **{"max_tokens": 4, "temperature": 1, "seed": 0, **options}).token_ids
+
+
+def test_each_line_gets_its_reply_with_its_own_options(batch, engine):
+    messages = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
+    lines = [
+        {"id": "x", "prompt": "a", "seed": 5, "stop": None},
+        {"messages": messages},
+        {"prompt": "a", "choice": ["7"]},
+    ]
+    assert batch(lines).returncode == 0
+    assert replies() == [expected(engine, "a", seed=5), expected(engine, messages), engine.tokenizer.encode("7")]
+    assert [record.get("id") for record in records()] == ["x", None, None]
+
+
+def test_a_template_fills_in_fields_as_plain_text(batch, engine):
+    batch([{"a": "{b} {0.x}", "b": [1], "answer": True}], "--template", "{{{a}}} {b}", "--system", "s")
+    messages = [{"role": "system", "content": "s"}, {"role": "user", "content": "{{b} {0.x}} [1]"}]
+    assert replies() == [expected(engine, messages)]
+
+
+def test_a_bom_crlf_and_blank_lines_are_ordinary(batch, engine):
+    assert batch('\ufeff{"prompt": "a\u2028é"}\r\n\r\n \r\n{"prompt": "b"}'.encode()).returncode == 0
+    assert replies() == [expected(engine, "a\u2028é"), expected(engine, "b")]
+    assert [record["line"] for record in records()] == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("bad", "reason"),
+    [
+        (b"{oops", "not JSON"),
+        (b"[1]", "not a JSON object"),
+        (b'{"prompt": "caf\xe9"}', "not UTF-8"),
+        (b'{"prompt": "\\ud800", "id": "\\ud800"}', "U+D800"),
+        (b'{"prompt": "a", "temprature": 1}', "temprature"),
+        (b'{"prompt": "a", "top_p": 7}', "top_p"),
+        (b'{"prompt": "a", "grammar": "root"}', "::="),
+        (b'{"id": 1}', "either"),
+        (b'{"prompt": "' + b"a" * 300 + b'"}', "limit of 100"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_line_gets_an_error_record_and_the_rest_go_on(batch, monkeypatch, bad, reason):
+    monkeypatch.setattr(batch_input, "MAX_LINE", 100)
+    assert batch(b'{"prompt": "a"}\n' + bad + b'\n{"prompt": "b"}\n').returncode == 1
+    first, second, third = records()
+    assert second["error"].startswith("Line 2: ")
+    assert reason in second["error"]
+    assert "text" in first.keys() & third.keys()
+
+
+@pytest.mark.parametrize("cut", [-30, -1, 0, 3, 20])
+def test_a_run_killed_at_any_byte_resumes_without_loss_or_repeats(batch, cut):
+    batch(LINES)
+    whole, written = replies(), OUT.read_bytes()
+    two_records = len(b"".join(written.splitlines(keepends=True)[:2]))
+    OUT.write_bytes(written[: two_records + cut])
+    assert f"{1 if cut < -1 else 2} of 5" in batch(LINES).stderr
+    assert replies() == whole
+
+
+def test_a_corrected_line_and_new_lines_run_and_finished_ones_do_not(batch):
+    batch([LINES[0], {"promt": "a"}])
+    assert "1 of 5" in batch(LINES).stderr
+    assert None not in replies()
+    assert len(replies()) == 5
+
+
+def test_other_results_are_never_overwritten_or_mixed_in(batch, checkpoint):
+    batch(LINES)
+    before = OUT.read_bytes()
+    for refused in (
+        batch(LINES[::-1]),
+        batch(LINES[:2]),
+        batch(LINES, "--top-k", 3),
+        batch(LINES, model=checkpoint("qwen2")),
+    ):
+        assert (refused.returncode, OUT.read_bytes()) == (1, before)
+        assert "another input, model or set of options" in refused.stderr
+
+
+@pytest.mark.parametrize("content", ["notes", '{"a": 1}\n', '{"line": 1}'])
+def test_a_file_that_is_not_results_is_left_alone(batch, content):
+    OUT.write_text(content)
+    assert (batch(LINES).returncode, OUT.read_text()) == (1, content)
+
+
+def test_two_runs_cannot_share_an_output(batch):
+    with OUT.open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "Another run" in batch(LINES).stderr
+
+
+def test_the_budget_bar_has_a_segment_for_each_sequence_and_for_the_cache(engine):
+    stats = replace(engine.stats(), kv_budget=100, kv_sequence_bytes=(30, 1, 19), kv_cached_bytes=20)
+    assert budget_bar(stats, 10).plain == "███▓█░░···"

@@ -1,0 +1,103 @@
+"""Batching, caching, preemption and speculation never change the answer."""
+
+import functools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mlx_engine import Grammar, MemoryBudgetError
+from mlx_engine.decode.penalties import Penalties
+from mlx_engine.decode.sampling import Row, Sampler
+from mlx_engine.request import Options
+from tests import tiny
+from tests.stepping import check_accounting, load_stepped, restart, run_to_idle
+
+OPTIONS = [
+    {"temperature": 0},
+    {"temperature": 1.0},
+    {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "logprobs": 1},
+    {"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": 0.2},
+    {"temperature": 1.0, "logit_bias": {3: 3.0}},
+    {"temperature": 0, "grammar": Grammar.gbnf('root ::= "(" root* ")" | [0-9]{1,3} " is it"')},
+    {"temperature": 1.0, "grammar": Grammar.json_schema({"items": {"enum": ["north", "south"]}, "type": "array"})},
+]
+
+
+@st.composite
+def requests(draw):
+    shared = tiny.random_ids(40, seed=draw(st.integers(0, 1)))[: draw(st.integers(0, 40))]
+    return {
+        "prompt": shared + draw(st.lists(st.integers(4, 9), min_size=not shared, max_size=12)),
+        "continues_earlier": draw(st.booleans()),
+        "options": {
+            **draw(st.sampled_from(OPTIONS)),
+            "max_tokens": draw(st.integers(1, 30)),
+            "seed": draw(st.integers(0, 9)),
+        },
+        "steps_before_next": draw(st.sampled_from([0, 0, 1, 3, 40])),
+        "cancels": draw(st.sampled_from([None, None, None, 0, 1, 2])),
+    }
+
+
+def check_reply(engine, reference, prompt, given_options, response):
+    """Picks each token again from an uncached pass over the whole text."""
+    options = Options.checked(given_options, {})
+    grammar, reply = given_options.get("grammar"), response.token_ids
+    matcher = grammar and grammar.compile(engine._token_table).start.fork()
+    penalties, logits = Penalties(options, prompt), reference.logits(prompt, reply)
+
+    def pick(index):
+        row = Row(options, options.seed, len(prompt) + index, penalties, matcher.mask() if matcher else None)
+        return Sampler(tiny.VOCAB, []).submit(logits[index : index + 1], [row]).read()[0].token
+
+    for index, token in enumerate(reply):
+        assert token == pick(index)
+        penalties.count(token)
+        if matcher:
+            matcher.accept(token)
+    if response.finish_reason == "stop":
+        assert pick(len(reply)) in tiny.EOS_IDS
+    elif response.finish_reason == "length":
+        assert len(reply) == min(options.max_tokens, engine.max_length - len(prompt))
+    assert response.text == engine.tokenizer.decode(reply)
+
+
+@pytest.fixture(scope="module")
+def models(checkpoint):
+    return functools.cache(lambda family: (load_stepped(checkpoint(family))[0], tiny.Reference(checkpoint(family))))
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if name not in ("gemma3", "gemma4")])
+@settings(max_examples=12)
+@given(
+    plans=st.lists(requests(), min_size=3, max_size=7),
+    budget_tokens=st.sampled_from([56, 90, 160, 5000]),
+    chunk=st.sampled_from([3, 16, 512]),
+    max_running=st.sampled_from([8, 2]),
+    prefix_cache=st.sampled_from([True, True, False]),
+)
+def test_every_reply_equals_an_uncached_run(models, family, plans, budget_tokens, chunk, max_running, prefix_cache):
+    loaded, reference = models(family)
+    budget = loaded._thread.layout.least_size(budget_tokens)
+    limits = {"kv_budget": budget, "max_running": max_running, "prefix_cache": prefix_cache}
+    engine, worker = restart(loaded, {**limits, "widest_pass": lambda context: chunk})
+    runs = []
+    for plan in plans:
+        prompt = plan["prompt"]
+        if plan["continues_earlier"] and runs and runs[-1][2].done:
+            prompt = runs[-1][0] + runs[-1][2].token_ids + prompt[:2]
+        try:
+            runs.append((prompt, plan["options"], engine.complete(prompt, **plan["options"])))
+        except MemoryBudgetError:
+            assert len(prompt) > budget_tokens
+        for _ in range(plan["steps_before_next"]):
+            if not worker.is_idle:
+                worker.step()
+                check_accounting(worker)
+        if plan["cancels"] is not None and runs:
+            runs[plan["cancels"] % len(runs)][2].cancel()
+    run_to_idle(worker)
+    for run in runs:
+        check_reply(engine, reference, *run)
