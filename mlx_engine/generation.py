@@ -2,9 +2,12 @@
 
 import secrets
 import time
+from collections.abc import Iterable
+from itertools import islice, takewhile
 
 from mlx_engine.decode.penalties import Penalties
 from mlx_engine.decode.sampling import Pick, Row
+from mlx_engine.draft.guesses import Guesser
 from mlx_engine.errors import EngineError, GrammarError
 from mlx_engine.grammar.grammar import Constraint
 from mlx_engine.grammar.matcher import Matcher
@@ -26,11 +29,12 @@ class Generation(Sequence):
         "_matcher",
         "_penalties",
         "_queued_at",
-        "_seed",
         "_stops",
         "_text",
         "_tokenizer",
         "channel",
+        "guesser",
+        "seed",
     )
 
     def __init__(
@@ -41,12 +45,13 @@ class Generation(Sequence):
         self._tokenizer = tokenizer
         self._eos_ids = eos_ids
         self._constraint = constraint
-        self._seed = secrets.randbits(64) if request.options.seed is None else request.options.seed
+        self.seed = secrets.randbits(64) if request.options.seed is None else request.options.seed
         self._stops = StopFilter(request.options.stop)
         # Made at the first token, so that a queued request costs little more than its prompt.
         self._text: TextStream | None = None
         self._penalties: Penalties | None = None
         self._matcher: Matcher | None = None
+        self.guesser: Guesser | None = None
         self._generated = 0
         self._queued_at = time.perf_counter()
         self._first_token_at: float | None = None
@@ -55,15 +60,40 @@ class Generation(Sequence):
     def has_ended(self) -> bool:
         return self.channel.end is not None
 
-    def next_row(self) -> Row:
-        options = self.request.options
+    @property
+    def room_for_guesses(self) -> int:
+        return self.request.max_length - self.length - 1
+
+    def begin(self, speculates: bool) -> None:
+        """Makes what picking tokens needs, unless that was done before a preemption."""
         if self._text is None:
+            options = self.request.options
             starts_text = self.prompt_length == 1 and self.tokens[0] == self._tokenizer.bos_id and not self._constraint
             self._text = self._tokenizer.stream(continuation=not starts_text)
             self._penalties = Penalties(options, self.tokens) if Penalties.are_needed(options) else None
             self._matcher = self._constraint.start.fork() if self._constraint else None
-        mask = self._matcher.mask() if self._matcher else None
-        return Row(options, self._seed, len(self.tokens), self._penalties, mask)
+            self.guesser = Guesser(self.tokens) if speculates and self.room_for_guesses > 1 else None
+
+    def set_draft(self, guesses: Iterable[int]) -> None:
+        """Takes the guesses up to the first that could not be accepted."""
+        draft = list(takewhile(lambda token: token not in self._eos_ids, islice(guesses, self.room_for_guesses)))
+        self.draft = draft[: self._matcher.count_allowed(draft)] if self._matcher and draft else draft
+
+    def rows(self) -> list[Row]:
+        """How to pick the next token, and the one after each guess should that guess be right."""
+        matcher, penalties = self._matcher, self._penalties
+        rows = [Row(self.request.options, self.seed, len(self.tokens), penalties, matcher.mask() if matcher else None)]
+        matcher = matcher.fork() if matcher and self.draft else None
+        for guess in self.draft:
+            penalties = penalties.after(guess) if penalties else None
+            try:
+                if matcher:
+                    matcher.accept(guess)
+                mask = matcher.mask() if matcher else None
+            except GrammarError:
+                break  # it is an error only if the reply really gets there
+            rows.append(rows[-1]._replace(position=rows[-1].position + 1, penalties=penalties, mask=mask))
+        return rows
 
     def accept(self, pick: Pick) -> FinishReason | None:
         """Appends a token and streams it. Gives the reason if the reply ends here."""
@@ -90,10 +120,12 @@ class Generation(Sequence):
             return "stop"
         if self._matcher and self._matcher.is_finished(thorough=is_full or not self._eos_ids):
             return "stop"
+        if self.guesser:
+            self.guesser.observe(pick.token, self._matcher.forced_tokens() if self._matcher else ())
         return "length" if is_full else None
 
     def finish(self, end: FinishReason | Exception) -> None:
-        self._matcher = self._penalties = None  # a Response may be kept long after its reply
+        self._matcher = self._penalties = self.guesser = None  # a Response may be kept long after its reply
         if isinstance(end, Exception):
             self.channel.close(end)
             return

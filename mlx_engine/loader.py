@@ -6,11 +6,14 @@ from typing import Any, Literal
 
 from mlx_engine.decode.sampling import Sampler
 from mlx_engine.device import Device
+from mlx_engine.drafter import Drafter
 from mlx_engine.engine import Engine, ModelInfo
-from mlx_engine.errors import InvalidRequestError, MemoryBudgetError, ModelLoadError
+from mlx_engine.errors import InvalidRequestError, MemoryBudgetError, ModelLoadError, VocabularyMismatchError
 from mlx_engine.files import ModelFiles
 from mlx_engine.model.config import Architecture
-from mlx_engine.model.loading import load_network
+from mlx_engine.model.draft_model import DraftModel
+from mlx_engine.model.kv import KVBuffers
+from mlx_engine.model.loading import Checkpoint, load_network
 from mlx_engine.model.runner import Runner
 from mlx_engine.request import check_number, model_defaults
 from mlx_engine.schedule.scheduler import Limits
@@ -33,6 +36,8 @@ def load(
     kv_budget: int | str | None = None,
     max_running: int = 16,
     prefix_cache: bool = True,
+    speculate: bool = True,
+    draft_model: str | os.PathLike[str] | None = None,
     wire_memory: bool = False,
 ) -> Engine:
     """Loads a model from a Hub id or a folder. Close the engine, or use it in a `with`, to free it.
@@ -47,12 +52,16 @@ def load(
         kv_budget: Bytes, or text such as "2GB", for all KV. By default what the device has left.
         max_running: How many requests share a pass. Others wait, in order.
         prefix_cache: Whether a prompt resumes from an earlier one that starts the same way.
+        speculate: Whether a pass may also check guesses at later tokens. It never changes a reply.
+        draft_model: A smaller model of the same vocabulary, to guess with.
         wire_memory: Locks the model in RAM on Metal. For models that nearly fill it.
     """
     _check_choice("quantize", quantize, (2, 3, 4, 5, 6, 8))
     _check_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
     max_running = check_number("max_running", max_running, int, 1, 256)
     asked_budget = None if kv_budget is None else parse_size("kv_budget", kv_budget)
+    if draft_model is not None and not speculate:
+        raise InvalidRequestError("A draft_model is used only to speculate. Drop it, or speculate=False.")
     device = Device.detect()
     if model is None:
         model = device.default_model
@@ -71,18 +80,45 @@ def load(
     except InvalidRequestError as error:
         raise ModelLoadError(f"In the generation_config.json of {files.name}, {error}") from None
     eos_ids = tokenizer.eos_ids | _declared_eos(architecture.raw, architecture.text, generation_config)
-    has_head = any(name.endswith("lm_head.weight") for name in files.weights())
+    draft = None if draft_model is None else _find_draft(draft_model, tokenizer)
+    checkpoint = Checkpoint.fetch(files, architecture)
 
     def build() -> Parts:
         device.prepare(wire_memory)
-        runner = Runner(load_network(files, architecture, device, has_head, quantize, dtype), architecture, device)
-        budget = _budget(asked_budget, device.room_for_kv(runner.weight_bytes))
-        limits = Limits(budget, max_running, prefix_cache, runner.widest_pass)
-        return Parts(runner, Sampler(architecture.rows, padding), limits)
+        runner = Runner(load_network(checkpoint, device, quantize, dtype), architecture, device)
+        sampler = Sampler(architecture.rows, padding)
+        weight_bytes, guesser = runner.weight_bytes, None
+        if draft:
+            small = Runner(load_network(draft, device, None, dtype, weight_bytes), draft.architecture, device)
+            weight_bytes, guesser = weight_bytes + small.weight_bytes, DraftModel(small, runner, sampler)
+        return Parts(
+            runner,
+            sampler,
+            Limits(
+                _budget(asked_budget, device.room_for_kv(weight_bytes)), max_running, prefix_cache, runner.widest_pass
+            ),
+            layout=guesser.layout if guesser else runner.layout,
+            new_kv=guesser.new_kv if guesser else lambda: runner.new_kv(KVBuffers),
+            drafter=Drafter(guesser) if speculate else None,
+            weight_bytes=weight_bytes,
+        )
 
     thread = WorkerThread(build)
     info = ModelInfo(files.name, architecture.family, architecture.rows, context, eos_ids, defaults)
-    return Engine(info, tokenizer, thread, finds_branches=prefix_cache and architecture.window is not None)
+    return Engine(info, tokenizer, thread, finds_branches=prefix_cache and thread.layout.window is not None)
+
+
+def _find_draft(source: str | os.PathLike[str], tokenizer: Tokenizer) -> Checkpoint:
+    files = ModelFiles.locate(source)
+    architecture = Architecture.read(files.name, files.read_json("config.json"))
+    own = Tokenizer(files).vocabulary
+    if own.tokens != tokenizer.vocabulary.tokens:
+        raise VocabularyMismatchError(
+            f"The draft model {files.name} has another vocabulary ({len(own)} entries) than the model "
+            f"({len(tokenizer)}). Choose a smaller model of the same family."
+        )
+    own.rows_without_tokens(architecture.rows)
+    return Checkpoint.fetch(files, architecture)
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

@@ -19,3 +19,5 @@ class Stats:
     lookahead_passes: int  # submitted before the previous token was read
     computed_tokens: int
     generated_tokens: int
+    drafted_tokens: int
+    accepted_draft_tokens: int

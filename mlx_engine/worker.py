@@ -1,21 +1,37 @@
 """The step loop. Every request goes through it, whatever its options."""
 
+import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import cast
 
 import mlx.core as mx
 
-from mlx_engine.decode.sampling import Picks, Sampler
+from mlx_engine.decode.sampling import Pick, Picks, Row, Sampler
+from mlx_engine.drafter import Drafter
 from mlx_engine.errors import EngineError, one_line
 from mlx_engine.generation import Generation
 from mlx_engine.model.attention import Segment
 from mlx_engine.model.kv import KVBuffers
 from mlx_engine.model.runner import Runner
 from mlx_engine.response import FinishReason
+from mlx_engine.schedule.layout import KV, KVLayout
 from mlx_engine.schedule.scheduler import Limits, Scheduler
 from mlx_engine.schedule.sequence import Slot
 from mlx_engine.stats import Stats
+
+
+@dataclass
+class Counts:
+    forward_passes: int = 0
+    lookahead_passes: int = 0
+    computed_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -25,18 +41,23 @@ class Parts:
     runner: Runner
     sampler: Sampler
     limits: Limits
+    layout: KVLayout
+    new_kv: Callable[[], KV]
+    drafter: Drafter | None
+    weight_bytes: int
 
 
 class Worker:
     """Owns every MLX array. Only its own thread may call it; others may read `published`."""
 
     def __init__(self, parts: Parts) -> None:
-        self._runner, self._sampler, self._limits = parts.runner, parts.sampler, parts.limits
-        self.layout = self._runner.layout
-        self.scheduler: Scheduler[Generation] = Scheduler(self.layout, parts.limits, self._runner.new_kv)
+        self._parts, self._drafter = parts, parts.drafter
+        self.layout = parts.layout
+        self.scheduler: Scheduler[Generation] = Scheduler(parts.layout, parts.limits, parts.new_kv)
         self._picks: Picks | None = None  # sampled, but not yet read
-        self._picked_for: list[Generation] = []
-        self._added = self._passes = self._lookaheads = self._computed = self._generated = 0
+        self._picked_for: list[Generation] = []  # one entry a row
+        self._counts = Counts()
+        self._added = 0
         self._publish()
 
     @property
@@ -48,21 +69,44 @@ class Worker:
         self._added += 1
 
     def step(self) -> None:
-        """One pass. It is submitted before the last one's tokens are read, which hides the host's time."""
         try:
-            slots = self.scheduler.plan()
-            self._publish()
-            logits = self._forward(slots) if slots else None
-            self._read_picks()
-            if logits is not None:
-                self._sample(logits, [slot.sequence for slot in slots if slot.samples])
-            if any(slot.start < slot.sequence.prompt_length for slot in slots):
-                self._await_prefill(slots)
+            self._step()
         except Exception as error:  # the KV of everyone in the pass is now in doubt
-            self._picks = None
-            victims = {*self.scheduler.running, *self._picked_for} or {next(iter(self.scheduler.waiting))}
+            victims = {*self.scheduler.running, *self._picked_for} or list(islice(self.scheduler.waiting, 1))
+            self._picks, self._picked_for = None, []
             for generation in victims:
                 self.end(generation, error)
+
+    def _step(self) -> None:
+        """One pass. It is submitted before the last one's tokens are read, which hides the host's time."""
+        self._propose_drafts()
+        started, looks_ahead = time.perf_counter(), self._picks is not None
+        slots = self.scheduler.plan()
+        self._publish()
+        sampled = [slot.sequence for slot in slots if slot.samples]
+        if self._drafter:
+            self._drafter.fill(sampled)
+        guesses = sum(len(generation.draft) for generation in sampled)
+        reads_prompt = any(slot.start < max(slot.sequence.prompt_length, slot.sequence.length - 1) for slot in slots)
+        logits, first_rows = self._forward(slots)
+        self._read_picks()
+        if logits is not None:
+            self._sample(logits, first_rows)
+        if reads_prompt:
+            self._await_prefill(slots)
+        elif guesses:
+            self._read_picks()  # where the next pass starts depends on how many were right
+        if self._drafter and slots and not reads_prompt and (guesses or looks_ahead):
+            self._drafter.record(len(slots), guesses, time.perf_counter() - started)
+
+    def _propose_drafts(self) -> None:
+        """Drafts follow the last token, so they cost the look-ahead. It is given up only when they are likely."""
+        running = self.scheduler.running
+        if self._drafter is None or not running or running[-1].computed < running[-1].length - 1:
+            return
+        if self._picks is None or self._drafter.expects_drafts(running):
+            self._read_picks()
+            self._drafter.propose(running)
 
     def end(self, generation: Generation, end: FinishReason | Exception) -> None:
         if generation.has_ended:
@@ -76,25 +120,33 @@ class Worker:
         self._publish()  # first, so that a reader who sees the end also sees the memory freed
         generation.finish(end)
 
-    def _forward(self, slots: list[Slot[Generation]]) -> mx.array | None:
-        segments = [Segment(cast(KVBuffers, slot.sequence.kv), slot.start, slot.end) for slot in slots]
-        rows, width = [], 0
+    def _forward(self, slots: list[Slot[Generation]]) -> tuple[mx.array | None, dict[Generation, int]]:
+        """The lazy logits, and where in them each sampled sequence's rows start."""
+        if not slots:
+            return None, {}
+        segments, first_rows, width = [], {}, 0
+        rows: list[int] = []
+        for generation, start, end, samples in slots:
+            end = min(end, generation.length + len(generation.draft))  # a draft model's may have been cut short
+            segments.append(Segment(cast(KVBuffers, generation.kv), start, end))
+            width += end - start
+            if samples:
+                first_rows[generation] = len(rows)
+                rows += range(width - 1 - len(generation.draft), width)
+        logits = self._parts.runner.forward(self._input_tokens(slots), segments, rows)
         for slot in slots:
-            width += slot.end - slot.start
-            if slot.samples:
-                rows.append(width - 1)
-        logits = self._runner.forward(self._input_tokens(slots), segments, rows)
-        for slot in slots:
-            slot.sequence.computed = slot.end
-        self._passes += 1
-        self._lookaheads += self._picks is not None
-        self._computed += width
-        return logits
+            slot.sequence.computed = min(slot.end, slot.sequence.length)  # a guess counts once it is accepted
+        self._counts.forward_passes += 1
+        self._counts.lookahead_passes += self._picks is not None
+        self._counts.computed_tokens += width
+        return logits, first_rows
 
     def _input_tokens(self, slots: list[Slot[Generation]]) -> mx.array:
         """A decoding sequence's token comes straight from the device; the others, from the host."""
         unread = [slot.sequence for slot in slots if slot.sequence.unread]
-        known = [token for slot in slots for token in slot.sequence.tokens[slot.start : slot.end]]
+        known = [
+            token for slot in slots for token in (*slot.sequence.tokens[slot.start : slot.end], *slot.sequence.draft)
+        ]
         if self._picks is None or not unread:
             return mx.array(known, mx.uint32)
         if not known and unread == self._picked_for:
@@ -109,37 +161,50 @@ class Worker:
                 next_known += slot.end - slot.start
         return mx.concatenate([self._picks.tokens, mx.array(known, mx.uint32)])[mx.array(order)]
 
-    def _sample(self, logits: mx.array, generations: list[Generation]) -> None:
-        rows = {}
-        for index, generation in enumerate(generations):
-            if not generation.has_ended:  # its last token, read just now, may have ended it
-                try:
-                    rows[index] = generation.next_row()
-                except Exception as error:
-                    self.end(generation, error)
-        if not rows:
-            return
-        if len(rows) < len(generations):
-            logits = logits[mx.array(list(rows))]
-        self._picks = self._sampler.submit(logits, list(rows.values()))
-        self._picked_for = [generations[index] for index in rows]
-        for generation in self._picked_for:
+    def _sample(self, logits: mx.array, first_rows: dict[Generation, int]) -> None:
+        rows: list[Row] = []
+        kept: list[int] = []
+        for generation, first in first_rows.items():
+            if generation.has_ended:  # by its last token, read just now
+                continue
+            try:
+                generation.begin(speculates=self._drafter is not None)
+                own = generation.rows()
+            except Exception as error:
+                self.end(generation, error)
+                continue
             generation.unread = 1
+            rows += own
+            kept += range(first, first + len(own))
+            self._picked_for += [generation] * len(own)
+        if rows:
+            self._picks = self._parts.sampler.submit(
+                logits if len(kept) == len(logits) else logits[mx.array(kept)], rows
+            )
 
     def _read_picks(self) -> None:
         if self._picks is None:
             return
-        for generation, pick in zip(self._picked_for, self._picks.read(), strict=True):
+        for generation, rows in groupby(zip(self._picked_for, self._picks.read(), strict=True), itemgetter(0)):
             generation.unread = 0
-            if generation.has_ended:
-                continue
-            self._generated += 1
             try:
-                if reason := generation.accept(pick):
-                    self.end(generation, reason)
+                self._accept(generation, [pick for _, pick in rows])
             except Exception as error:
                 self.end(generation, error)
         self._picks, self._picked_for = None, []
+
+    def _accept(self, generation: Generation, picks: list[Pick]) -> None:
+        """Takes picks for as long as each one before was the token guessed. The KV past that is simply unused."""
+        draft, generation.draft = generation.draft, []
+        self._counts.drafted_tokens += len(draft)
+        for index, pick in enumerate(picks):
+            if generation.has_ended or (index and picks[index - 1].token != draft[index - 1]):
+                return
+            generation.computed += index > 0
+            self._counts.accepted_draft_tokens += index > 0
+            self._counts.generated_tokens += 1
+            if reason := generation.accept(pick):
+                self.end(generation, reason)
 
     def _await_prefill(self, slots: list[Slot[Generation]]) -> None:
         """Running ahead of a prompt chunk would gain nothing, and would delay first tokens and cancellation."""
@@ -155,18 +220,15 @@ class Worker:
         stats = Stats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            kv_budget=self._limits.kv_budget,
+            kv_budget=self._parts.limits.kv_budget,
             kv_live_bytes=scheduler.live_bytes,
             kv_cached_bytes=scheduler.prefixes.size,
             kv_peak_bytes=scheduler.peak_bytes,
             kv_sequence_bytes=tuple(map(scheduler.size_of, scheduler.running)),
-            weight_bytes=self._runner.weight_bytes,
-            scratch_bytes=self._runner.scratch_bytes,
+            weight_bytes=self._parts.weight_bytes,
+            scratch_bytes=self._parts.runner.scratch_bytes,
             preemptions=scheduler.preemptions,
-            forward_passes=self._passes,
-            lookahead_passes=self._lookaheads,
-            computed_tokens=self._computed,
-            generated_tokens=self._generated,
+            **vars(self._counts),
         )
         self.published = (stats, self._added)
 

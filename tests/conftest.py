@@ -13,6 +13,7 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")  # newer Apple GPUs would round fl
 
 import mlx_engine
 import mlx_engine.bench  # brings in MLX and mlx-lm as the engine does, before any test module can
+from mlx_engine.draft.costs import PassCosts
 from mlx_engine.schedule import layout
 from tests import tiny
 from tests.vocabularies import SHARED
@@ -53,6 +54,13 @@ def engine(checkpoint):
 def small_blocks(monkeypatch):
     """Makes buffers grow, and windows slide, every few tokens."""
     monkeypatch.setattr(layout, "BLOCK", 4)
+
+
+@pytest.fixture
+def cheap_drafts(monkeypatch):
+    """Replaces the clock with a device on which each guess costs a twentieth of a pass."""
+    record = PassCosts.record
+    monkeypatch.setattr(PassCosts, "record", lambda self, n, guesses, _: record(self, n, guesses, 1 + guesses / 20))
 
 
 @pytest.fixture(scope="session")

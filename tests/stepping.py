@@ -5,6 +5,7 @@ from unittest import mock
 
 import mlx_engine
 from mlx_engine import loader
+from mlx_engine.drafter import Drafter
 from mlx_engine.engine import Engine
 from mlx_engine.worker import Worker
 
@@ -32,10 +33,11 @@ def load_stepped(folder, **settings):
     return engine, engine._thread.worker
 
 
-def restart(engine, limits, **parts):
+def restart(engine, limits, speculate=False):
     """A new worker, with other limits, on weights that are already loaded."""
     old = engine._thread.parts
-    thread = SteppedThread(lambda: replace(old, limits=replace(old.limits, **limits), **parts))
+    drafter = Drafter(old.drafter._model) if speculate else None
+    thread = SteppedThread(lambda: replace(old, limits=replace(old.limits, **limits), drafter=drafter))
     return Engine(engine.model, engine.tokenizer, thread, finds_branches=True), thread.worker
 
 

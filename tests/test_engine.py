@@ -53,7 +53,7 @@ def test_requests_in_flight_share_passes(engine):
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "presence_penalty": 1, "logprobs": 1, "stop": "zzz"}])
 def test_each_pass_is_submitted_before_the_last_token_is_read(checkpoint, options):
-    with mlx_engine.load(checkpoint()) as engine:
+    with mlx_engine.load(checkpoint(), speculate=False) as engine:
         engine.complete(PROMPT, seed=0, **SHORT, **options).wait()
         stats = engine.stats()
     assert (stats.forward_passes, stats.lookahead_passes) == (12, 10)  # not the prompt's, nor the one after

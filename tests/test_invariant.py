@@ -19,6 +19,7 @@ OPTIONS = [
     {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "logprobs": 1},
     {"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": 0.2},
     {"temperature": 1.0, "logit_bias": {3: 3.0}},
+    {"temperature": 1.0, "logit_bias": {5: 12.0, 6: 10.0}, "frequency_penalty": 0.1},  # often repeats itself
     {"temperature": 0, "grammar": Grammar.gbnf('root ::= "(" root* ")" | [0-9]{1,3} " is it"')},
     {"temperature": 1.0, "grammar": Grammar.json_schema({"items": {"enum": ["north", "south"]}, "type": "array"})},
 ]
@@ -65,10 +66,15 @@ def check_reply(engine, reference, prompt, given_options, response):
 
 @pytest.fixture(scope="module")
 def models(checkpoint):
-    return functools.cache(lambda family: (load_stepped(checkpoint(family))[0], tiny.Reference(checkpoint(family))))
+    @functools.cache
+    def load(family, draft):
+        drafts = {"draft_model": checkpoint(family if draft == "itself" else draft)} if draft else {}
+        return load_stepped(checkpoint(family), **drafts)[0], tiny.Reference(checkpoint(family))
+
+    return load
 
 
-@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.usefixtures("small_blocks", "cheap_drafts")
 @pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if name not in ("gemma3", "gemma4")])
 @settings(max_examples=12)
 @given(
@@ -77,12 +83,15 @@ def models(checkpoint):
     chunk=st.sampled_from([3, 16, 512]),
     max_running=st.sampled_from([8, 2]),
     prefix_cache=st.sampled_from([True, True, False]),
+    drafts=st.sampled_from([None, "itself", "off", "gemma2", None]),
 )
-def test_every_reply_equals_an_uncached_run(models, family, plans, budget_tokens, chunk, max_running, prefix_cache):
-    loaded, reference = models(family)
+def test_every_reply_equals_an_uncached_run(
+    models, family, plans, budget_tokens, chunk, max_running, prefix_cache, drafts
+):
+    loaded, reference = models(family, None if drafts == "off" else drafts)
     budget = loaded._thread.layout.least_size(budget_tokens)
     limits = {"kv_budget": budget, "max_running": max_running, "prefix_cache": prefix_cache}
-    engine, worker = restart(loaded, {**limits, "widest_pass": lambda context: chunk})
+    engine, worker = restart(loaded, {**limits, "widest_pass": lambda context: chunk}, speculate=drafts != "off")
     runs = []
     for plan in plans:
         prompt = plan["prompt"]

@@ -62,7 +62,7 @@ def test_peak_memory_stays_within_weights_budget_and_scratch(tmp_path, monkeypat
 
 def test_memory_and_graph_size_stay_flat_over_5000_steps(tmp_path):
     folder = tiny.write_checkpoint(tmp_path, "mistral", max_position_embeddings=8192, num_hidden_layers=1)
-    engine, worker = load_stepped(folder)
+    engine, worker = load_stepped(folder, speculate=False)
     response = engine.complete([5], temperature=1, seed=0, frequency_penalty=0.1, logit_bias=NO_EOS)
     samples = []
     for step in range(1, 5001):

@@ -65,7 +65,7 @@ def _prompts(contest: Contest, seed: int) -> list[list[int]]:
 
 
 def _ours(contest: Contest, seed: int, together: bool = True) -> BatchRun:
-    engine, prompts = contest.engine, _prompts(contest, seed)
+    engine, prompts = contest.plain, _prompts(contest, seed)
     # Both sides ignore EOS, so that they do the same work.
     no_eos = dict.fromkeys(engine.model.eos_ids, -100)
     started, responses = time.perf_counter(), []
@@ -98,7 +98,7 @@ def prefix(arena: Arena) -> Iterator[Result]:
     gemma = arena.scratch / "gemma-shaped"
     write_random_model(gemma, _GEMMA_SHAPED)
     write_byte_tokenizer(gemma, 512)
-    yield _second_question(arena.stored.folder, arena.stored.label, arena.repeats)
+    yield _second_question(arena.folder, arena.name.rpartition("/")[2], arena.repeats)
     yield _second_question(gemma, "Gemma 3-shaped, window 512", arena.repeats)
 
 

@@ -47,5 +47,7 @@ def decode(arena: Arena) -> Iterator[Result]:
     contest = arena.stored
     grammar = Grammar.gbnf('root ::= ([^{}] | "{" root "}")*')
     prompts = [contest.engine.tokenizer.encode_chat(text) for text in take(PROSE, 2 * arena.repeats)]
-    held, free = interleave(lambda p: contest.ours(p, 24, grammar=grammar), lambda p: contest.ours(p, 24), prompts)
+    held, free = interleave(
+        lambda p: contest.ours(p, 24, False, grammar=grammar), lambda p: contest.ours(p, 24, False), prompts
+    )
     yield rates(f"constrained against our unconstrained, {contest.label}", held, free, 0.95)

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,7 @@ class Run:
     first_token_seconds: float
     total_seconds: float
     peak_bytes: int
+    passes: int = 0
 
     @property
     def decode_rate(self) -> float:
@@ -54,6 +55,7 @@ class Run:
 class Contest:
     def __init__(self, folder: Path, device: Device, closing: contextlib.ExitStack) -> None:
         self.folder = folder
+        self._closing = closing
         self.engine: Engine = closing.enter_context(load(folder, prefix_cache=False))
         self.model, config = load_model(folder)
         if device.default_dtype:
@@ -67,12 +69,23 @@ class Contest:
         self.ours([5, 6, 7], 3)  # kernels compile on first use
         self.theirs([5, 6, 7], 3)
 
-    def ours(self, prompt: Sequence[int], count: int, **options: Any) -> Run:
+    @cached_property
+    def plain(self) -> Engine:
+        """With drafts off, for rows whose filler text repeats itself in a way that would flatter them."""
+        engine = self._closing.enter_context(load(self.folder, prefix_cache=False, speculate=False))
+        engine.complete([5, 6, 7], max_tokens=3).wait()
+        return engine
+
+    def ours(self, prompt: Sequence[int], count: int, drafts: bool = True, **options: Any) -> Run:
+        engine = self.engine if drafts else self.plain
+
         def tokens() -> Iterator[int]:
-            for chunk in self.engine.complete(prompt, max_tokens=count, **GREEDY, **options):
+            for chunk in engine.complete(prompt, max_tokens=count, **GREEDY, **options):
                 yield from chunk.token_ids
 
-        return _watch(tokens, self.engine.stats().weight_bytes)
+        before = engine.stats()
+        run = _watch(tokens, before.weight_bytes)
+        return replace(run, passes=engine.stats().forward_passes - before.forward_passes)
 
     def theirs(self, prompt: Sequence[int], count: int, **options: Any) -> Run:
         """mlx-lm's bare loop, which unlike ours spends nothing on making text."""
@@ -114,10 +127,14 @@ class Arena:
         self.closing = closing
 
     @cached_property
-    def stored(self) -> Contest:
+    def folder(self) -> Path:
         files = ModelFiles.locate(self.name)
         files.weights()
-        return Contest(files.folder, self.device, self.closing)
+        return files.folder
+
+    @cached_property
+    def stored(self) -> Contest:
+        return Contest(self.folder, self.device, self.closing)
 
     @cached_property
     def four_bit(self) -> Contest | None:

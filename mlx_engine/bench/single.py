@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlx_engine.bench.contest import Arena, Contest, Run
+from mlx_engine.bench.counting import count_graph_nodes
+from mlx_engine.bench.overheads import memory_bandwidth
 from mlx_engine.bench.prompts import PROSE, filler, take
 from mlx_engine.bench.results import Result, interleave
 
@@ -11,10 +13,15 @@ LEVEL = 0.97  # level with the baseline, allowing for noise
 
 
 def decode(arena: Arena) -> Iterator[Result]:
+    bandwidth = memory_bandwidth()
     for contest in arena.precisions:
-        prompts = [contest.engine.tokenizer.encode_chat(text) for text in take(PROSE, arena.repeats)]
-        ours, theirs = race(contest, prompts, 48)
+        prompts = [contest.engine.tokenizer.encode_chat(text) for text in take(PROSE, 2 * arena.repeats)]
+        ours, theirs = race(contest, prompts, 16 if contest.is_quantised and not arena.device.is_gpu else 40)
         yield rates(f"decode, prose, {contest.label}", ours, theirs, LEVEL)
+        shares = [
+            100 * run.decode_rate * contest.engine.stats().weight_bytes / bandwidth for run in ours if run.tokens[1:]
+        ]
+        yield Result(f"decode, share of the limit at {bandwidth / 1e9:.0f} GB/s, {contest.label}", "%", shares)
         yield _peaks(f"decode, peak memory, {contest.label}", ours, theirs, 1.1)
 
 
@@ -28,13 +35,17 @@ def prefill(arena: Arena) -> Iterator[Result]:
         name = f"prefill of {length}, {contest.label}"
         speeds = ([length / run.first_token_seconds for run in side] for side in (ours, theirs))
         yield Result(name, "tokens/s", next(speeds), next(speeds), at_least=LEVEL)
-        yield _peaks(f"{name}, peak memory", ours, theirs, 1.1)
+        yield _peaks(f"{name}, peak memory", ours, theirs, 1)
 
 
 def host_bound(arena: Arena) -> Iterator[Result]:
     contest = arena.host_bound
-    prompts = [filler(contest.engine.tokenizer, 16, seed) for seed in range(3 * arena.repeats)]
-    yield rates("host-bound, one request", *race(contest, prompts, 100), LEVEL)
+    prompts = [filler(contest.engine.tokenizer, 16, seed) for seed in range(4 * arena.repeats)]
+    yield rates("host-bound, one request", *race(contest, prompts, 40, drafts=False), LEVEL)
+    # Twenty passes each: mlx-lm runs one more than it has tokens.
+    ours = count_graph_nodes(lambda: contest.plain.complete([5], max_tokens=20).wait())
+    theirs = count_graph_nodes(lambda: contest.theirs([5], 19))
+    yield Result("host-bound, graph nodes", "a token", [ours / 20], [theirs / 20], at_most=1.1)
 
 
 def race(contest: Contest, prompts: list[list[int]], count: int, **options: Any) -> tuple[list[Run], list[Run]]:

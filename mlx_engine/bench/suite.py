@@ -4,7 +4,7 @@ import platform
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 
-from mlx_engine.bench import batched, constrained, single
+from mlx_engine.bench import batched, constrained, drafts, overheads, single
 from mlx_engine.bench.contest import Arena
 from mlx_engine.bench.results import Result
 
@@ -12,6 +12,10 @@ GROUPS: dict[str, Callable[[Arena], Iterator[Result]]] = {
     "decode": single.decode,
     "prefill": single.prefill,
     "host-bound": single.host_bound,
+    "editing": drafts.editing,
+    "extraction": drafts.extraction,
+    "sampling": overheads.sampling,
+    "startup": overheads.startup,
     "batch": batched.batch,
     "host-bound-batch": batched.host_bound,
     "prefix": batched.prefix,

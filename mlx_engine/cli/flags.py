@@ -36,6 +36,8 @@ class ModelFlags:
     kv_budget: Annotated[str | None, Option(help="Memory for all KV, such as 2GB.")] = None
     max_running: Annotated[int, Option(help="Requests that share a pass.")] = 16
     prefix_cache: Annotated[bool, Option(help="Resume from prompts that start the same way.")] = True
+    speculate: Annotated[bool, Option(help="Check guesses at later tokens in the same pass.")] = True
+    draft_model: Annotated[str | None, Option(help="A smaller model of the same vocabulary, to guess with.")] = None
     wire_memory: Annotated[bool, Option("--wire-memory", help="Lock the model in RAM (Metal).")] = False
 
     def load(self) -> "Engine":

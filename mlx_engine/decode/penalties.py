@@ -1,7 +1,9 @@
 """Adjusts logits for what a sequence has already said, and by the caller's bias."""
 
+import copy
 from array import array
 from collections.abc import Iterable
+from typing import Self
 
 import mlx.core as mx
 import numpy as np
@@ -24,6 +26,13 @@ class Penalties:
     @staticmethod
     def are_needed(options: Options) -> bool:
         return bool(options.logit_bias) or _counts_tokens(options)
+
+    def after(self, token: int) -> Self:
+        """A copy that has counted `token`."""
+        twin = copy.copy(self)
+        twin._ids, twin._counts, twin._places = self._ids[:], self._counts[:], self._places.copy()
+        twin.count(token)
+        return twin
 
     def count(self, token: int) -> None:
         place = self._places.setdefault(token, len(self._ids))

@@ -17,6 +17,7 @@ from mlx_engine.grammar.lark import Lark, TokenReference, contested
 from mlx_engine.text.tokenizer import Tokenizer
 
 _STACK_BYTES = 512 * 2**20  # address space: only the part that is used takes memory
+_MOST_FORCED_BYTES = 256
 _stack_size_lock = threading.Lock()
 
 
@@ -56,6 +57,7 @@ class TokenTable:
     ) -> None:
         self.rows = len(table)
         self.eos_ids = [token for token in eos_ids if 0 <= token < self.rows]
+        self.encode = encode
         self._control_ids, self._find = control_ids, find
         # 0xFF is llguidance's mark for a control token, and is never part of UTF-8.
         tokens = [b"" if data.startswith(b"\xff") else data for data in table]
@@ -113,7 +115,8 @@ class Matcher:
     """One reply's place in a grammar."""
 
     def __init__(self, lark: Lark, table: TokenTable) -> None:
-        self._rows, self._eos_ids = table.rows, table.eos_ids
+        self._rows, self._eos_ids, self._encode = table.rows, table.eos_ids, table.encode
+        self._has_token_references = bool(lark.tokens)
         source = lark.with_tokens(table.spell)
         self._backend = _on_deep_stack(lambda: LLMatcher(table.backend, source, log_level=0, limits=_limits(lark)))
         self._check("The constraint cannot be compiled")
@@ -141,9 +144,20 @@ class Matcher:
             raise GrammarError("No token of this model can continue the constrained reply.")
         return allowed
 
+    def forced_tokens(self) -> list[int]:
+        """The usual tokens of the text that must come next."""
+        if self._has_token_references:
+            return []  # asked what is forced, llguidance spells a reference out and can then not go on
+        text = self._backend.compute_ff_bytes()[:_MOST_FORCED_BYTES].decode(errors="ignore")
+        return self._encode(text) if text else []
+
     def accept(self, token: int) -> None:
         self._backend.consume_token(token)
         self._check("The constraint could not be followed")
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        """How many of `tokens` could come next, without taking them."""
+        return self._backend.validate_tokens(tokens)
 
     def accept_prefix(self, tokens: list[int]) -> int:
         """Takes as many of `tokens` as the grammar allows, and says how many."""

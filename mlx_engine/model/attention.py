@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_engine.model.config import LayerSpec
+from mlx_engine.model.fusion import fuse
 from mlx_engine.model.kv import KVBuffers
 
 
@@ -63,9 +64,11 @@ class PackedAttention:
     """
 
     def __init__(self, inner: Any, spec: LayerSpec, rope: Any, head_size: int, softcap: float | None) -> None:
-        self._q_proj, self._o_proj = inner.q_proj, inner.o_proj
-        self._k_proj, self._v_proj = inner.get("k_proj"), inner.get("v_proj")
-        self._q_norm, self._k_norm, self._v_norm = (inner.get(f"{part}_norm") for part in "qkv")
+        projections = [inner[name] for name in ("q_proj", "k_proj", "v_proj") if name in inner]
+        self._head_counts = [projection.weight.shape[0] // head_size for projection in projections]
+        self._projections = fuse(projections)
+        self._o_proj = inner.o_proj
+        self._norms = [inner.get(f"{part}_norm") for part in "qkv"]
         self._scale = inner.scale
         self._window, self._source = spec.window, spec.kv_source
         self._rope, self._head_size, self._softcap = rope, head_size, softcap
@@ -73,13 +76,9 @@ class PackedAttention:
     def __call__(self, x: mx.array, mask: None, pack: Pack, **gemma4: Any) -> Any:
         views = pack.views[self._window]
         layer = self._source
-        queries = self._heads(self._q_proj(x), pack, self._q_norm, rotate=True)
-        if self._k_proj is not None:
-            raw_keys = self._k_proj(x)
-            raw_values = raw_keys if self._v_proj is None else self._v_proj(x)
-            keys = self._heads(raw_keys, pack, self._k_norm, rotate=True)
-            values = self._heads(raw_values, pack, self._v_norm, rotate=False)
-            for view, new_keys, new_values in zip(views, keys, values, strict=True):
+        queries, *written = (self._by_sequence(part, pack) for part in self._project(x, pack))
+        if written:
+            for view, new_keys, new_values in zip(views, *written, strict=True):
                 view.kv.keys[layer][view.write] = new_keys
                 view.kv.values[layer][view.write] = new_values
         outputs = [
@@ -93,17 +92,29 @@ class PackedAttention:
         # Gemma 4's layers also hand on shared KV, which here stays in the buffers.
         return (output, None, None) if gemma4 else output
 
-    def _heads(self, x: mx.array, pack: Pack, norm: Any, rotate: bool) -> list[mx.array]:
-        """[1, tokens, heads x size] to one [1, heads, its tokens, size] for each sequence."""
-        # Rope takes one offset a batch row, so in a mixed pass each token is a row.
-        by_token = bool(pack.cuts) or pack.width == 1
-        x = x.reshape((pack.width, -1, 1, self._head_size) if by_token else (1, pack.width, -1, self._head_size))
-        if norm is not None:
-            x = norm(x)
-        if not by_token:
-            x = x.transpose(0, 2, 1, 3)
-        if rotate:
-            x = self._rope(x, offset=pack.offset)
+    def _project(self, x: mx.array, pack: Pack) -> list[mx.array]:
+        """Queries, and keys and values if the layer has its own, normed and rotated. Heads are axis 1."""
+        parts = [self._heads(projection(x), pack) for projection in self._projections]
+        query_heads, *kv_heads = self._head_counts
+        if len(parts) == 1 and len(kv_heads) == 2 and self._norms[0] is None:
+            # With no norms between, one rope serves queries and keys together.
+            both, values = mx.split(parts[0], [query_heads + kv_heads[0]], axis=1)
+            return [*mx.split(self._rope(both, offset=pack.offset), [query_heads], axis=1), values]
+        if len(parts) < len(self._head_counts):
+            parts = list(mx.split(parts[0], list(accumulate(self._head_counts[:-1])), axis=1))
+        if len(parts) == 2:
+            parts.append(parts[1])  # Gemma 4's global layers take their values from their keys
+        parts = [norm(part) if norm is not None else part for part, norm in zip(parts, self._norms, strict=False)]
+        return [self._rope(part, offset=pack.offset) for part in parts[:2]] + parts[2:]
+
+    def _heads(self, x: mx.array, pack: Pack) -> mx.array:
+        # Rope takes one offset a batch row, so in a pass of several sequences each token is a row.
+        if pack.cuts or pack.width == 1:
+            return x.reshape(pack.width, -1, 1, self._head_size)
+        return x.reshape(1, pack.width, -1, self._head_size).transpose(0, 2, 1, 3)
+
+    def _by_sequence(self, x: mx.array, pack: Pack) -> list[mx.array]:
+        """One [1, heads, its tokens, size] for each sequence."""
         return list(mx.split(x.transpose(2, 1, 0, 3), pack.cuts, axis=2)) if pack.cuts else [x]
 
     def _attend(self, queries: mx.array, keys: mx.array, values: mx.array, mask: Any) -> mx.array:

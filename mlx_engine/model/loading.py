@@ -1,7 +1,7 @@
 """Builds a network from its files: quantised and cast as asked, and sized before any weight is read."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import mlx.core as mx
 from mlx import nn
@@ -18,6 +18,19 @@ _READ_AT_ONCE = 64 * 10**6
 
 
 @dataclass(frozen=True)
+class Checkpoint:
+    """Weights that are on disk and whole."""
+
+    files: ModelFiles
+    architecture: Architecture
+    has_head: bool
+
+    @classmethod
+    def fetch(cls, files: ModelFiles, architecture: Architecture) -> Self:
+        return cls(files, architecture, any(name.endswith("lm_head.weight") for name in files.weights()))
+
+
+@dataclass(frozen=True)
 class Network:
     model: Any  # mlx-lm's text model
     weight_bytes: int
@@ -25,15 +38,11 @@ class Network:
 
 
 def load_network(
-    files: ModelFiles,
-    architecture: Architecture,
-    device: Device,
-    has_head: bool,
-    quantize: int | None,
-    dtype: str | None,
+    checkpoint: Checkpoint, device: Device, quantize: int | None, dtype: str | None, bytes_in_use: int = 0
 ) -> Network:
+    files, architecture = checkpoint.files, checkpoint.architecture
     try:
-        model, _ = load_model(files.folder, lazy=True, model_config=architecture.for_mlx_lm(has_head))
+        model, _ = load_model(files.folder, lazy=True, model_config=architecture.for_mlx_lm(checkpoint.has_head))
     except Exception as error:  # mlx-lm has no error types of its own
         raise ModelLoadError(
             f"{files.name} cannot be loaded as {architecture.family} ({one_line(error)}). Check that "
@@ -47,10 +56,10 @@ def load_network(
     model.set_dtype(getattr(mx, dtype) if dtype else _stored_dtype(model), _is_activation_dtype)
     weights = [weight for _, weight in tree_flatten(model.parameters())]
     weight_bytes = sum(weight.nbytes for weight in weights)
-    if device.room_for_kv(weight_bytes) <= 0:
+    if device.room_for_kv(bytes_in_use + weight_bytes) <= 0:
         raise ModelLoadError(
             f"{files.name} needs {format_size(weight_bytes)} for its weights, and this machine has room for "
-            f"{format_size(device.room_for_kv(0))}. Choose a smaller model or fewer bits (quantize=4)."
+            f"{format_size(device.room_for_kv(bytes_in_use))}. Choose a smaller model or fewer bits (quantize=4)."
         )
     _read(weights)
     return Network(model, weight_bytes, model.model.norm.weight.dtype)

@@ -1,17 +1,19 @@
 """Runs one packed pass through mlx-lm's layers, with our attention in place of theirs."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
-from mlx import nn
 
 from mlx_engine.device import Device
 from mlx_engine.model.attention import Pack, PackedAttention, Segment
 from mlx_engine.model.config import Architecture, LayerSpec
+from mlx_engine.model.fusion import GegluMLP, fold_norm_offsets
 from mlx_engine.model.kv import BufferShape, KVBuffers
 from mlx_engine.model.loading import Network
 from mlx_engine.model.upstream import initialize_rope
 from mlx_engine.schedule import layout
+
+K = TypeVar("K", bound=KVBuffers)
 
 MAX_CHUNK = 512
 # MLX allocates for the operations that it has queued, not only the one that runs. These are the
@@ -29,7 +31,7 @@ class Runner:
         self._softcap = text.get("final_logit_softcapping")
         attention_softcap = text["attn_logit_softcapping"] if architecture.family == "gemma2" else None
         if architecture.family in ("gemma", "gemma2", "gemma3_text"):
-            _fold_norm_offsets(body)
+            fold_norm_offsets(body)
         self._shapes: list[BufferShape] = []
         self._score_bytes = 0  # for one query and one key
         for index, (layer, spec) in enumerate(zip(body.layers, architecture.layers, strict=True)):
@@ -41,13 +43,14 @@ class Runner:
                 self._score_bytes = inner.n_heads * network.dtype.size
             rope = _rope(spec, head_size, architecture)
             layer.self_attn = PackedAttention(inner, spec, rope, head_size, attention_softcap)
-            if architecture.family == "gemma":
-                layer.mlp = _TanhGeluMLP(layer.mlp)
+            if "gemma" in architecture.family:
+                layer.mlp = GegluMLP(layer.mlp)
         self._windows = {spec.window for spec in architecture.layers}
         # Gemma 3 looks for a cache at its first global layer, even in a model too short to have one.
         self._cache_count = max(len(body.layers), text["sliding_window_pattern"] or 0)
         self._activation_bytes = max(text["intermediate_size"], text["hidden_size"]) * network.dtype.size
         self.scratch_bytes = device.scratch_bytes
+        self.rows = architecture.rows
         self.weight_bytes = network.weight_bytes
         self.layout = layout.KVLayout(
             self._position_bytes(slides=False),
@@ -56,8 +59,8 @@ class Runner:
             layout.BLOCK,
         )
 
-    def new_kv(self) -> KVBuffers:
-        return KVBuffers(self._shapes, self._network.dtype)
+    def new_kv(self, kind: type[K]) -> K:
+        return kind(self._shapes, self._network.dtype)
 
     def widest_pass(self, context: int) -> int:
         """The most prompt tokens whose scratch fits, when they attend over `context` positions."""
@@ -85,23 +88,3 @@ class Runner:
 def _rope(spec: LayerSpec, head_size: int, architecture: Architecture) -> Any:
     traditional = bool(architecture.text.get("rope_traditional"))
     return initialize_rope(head_size, spec.rope["rope_theta"], traditional, spec.rope, architecture.context_length)
-
-
-def _fold_norm_offsets(body: Any) -> None:
-    """Gemma 1 to 3 scale by 1 + weight. Adding once saves up to six kernels a layer in every pass."""
-    for module in body.modules():
-        for name, child in list(module.items()):
-            if type(child).__name__ == "RMSNorm":
-                module[name] = nn.RMSNorm(child.weight.size, child.eps)
-                module[name].weight = 1 + child.weight
-    mx.eval(body.parameters())
-
-
-class _TanhGeluMLP:
-    """Gemma 1 was trained with the tanh approximation; mlx-lm gives it the exact GELU."""
-
-    def __init__(self, inner: Any) -> None:
-        self._inner = inner
-
-    def __call__(self, x: mx.array) -> Any:
-        return self._inner.down_proj(nn.gelu_approx(self._inner.gate_proj(x)) * self._inner.up_proj(x))

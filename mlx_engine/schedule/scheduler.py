@@ -77,6 +77,8 @@ class Scheduler(Generic[S]):
                     # A pass that samples nothing stops at the last KV write: over half of a Gemma 4 E2B.
                     count = min(count, sequence.length - sequence.computed - 1)
                 prefilled += count
+            else:
+                count += len(sequence.draft)
             slot = self._place(sequence, count) if count > 0 else None
             if slot:
                 slots.append(slot)
@@ -105,7 +107,8 @@ class Scheduler(Generic[S]):
                 self._preempt(self.running[-1])
             else:
                 return None
-        return Slot(sequence, start, start + count, start + count == sequence.length)
+        del sequence.draft[max(0, start + count - sequence.length) :]
+        return Slot(sequence, start, start + count, start + count >= sequence.length)
 
     def _admit(self) -> bool:
         """Starts the first waiting sequence, from the longest prefix that is already computed."""
@@ -203,5 +206,5 @@ class Scheduler(Generic[S]):
         assert kv is not None
         self.live_bytes -= self.size_of(sequence)
         self.running.remove(sequence)
-        sequence.kv, sequence.computed, sequence.marks = None, 0, ()
+        sequence.kv, sequence.computed, sequence.marks, sequence.draft = None, 0, (), []
         return kv

@@ -8,15 +8,16 @@ from mlx_engine.schedule.layout import KV
 
 
 class Sequence:
-    """Prefill is many uncomputed tokens, decoding is one, and preemption sets `computed` back to zero."""
+    """Prefill is many uncomputed tokens, decoding is one, and speculation is one and a draft."""
 
-    __slots__ = ("cached_tokens", "computed", "kv", "marks", "prompt_length", "request", "tokens", "unread")
+    __slots__ = ("cached_tokens", "computed", "draft", "kv", "marks", "prompt_length", "request", "tokens", "unread")
 
     def __init__(self, request: Request) -> None:
         self.request = request
         self.tokens = array("i", request.prompt.ids)
         self.prompt_length = len(self.tokens)
         self.unread = 0  # 1 while its newest token is sampled on the device but not yet in `tokens`
+        self.draft: list[int] = []  # guesses at the tokens after its last, for the next pass only
         self.computed = 0
         self.kv: KV | None = None  # only while it runs
         self.cached_tokens: int | None = None  # set when it first runs
@@ -36,4 +37,4 @@ class Slot(NamedTuple, Generic[S]):
     sequence: S
     start: int
     end: int
-    samples: bool  # whether it reaches the sequence's end, and so gives a token
+    samples: bool  # whether it reaches the sequence's end, and so gives a token there and after each guess

@@ -171,6 +171,8 @@ def check_random_grammars(seed, count):
         for _ in range(3):
             matcher, text = grammar.compile(table).start.fork(), ""
             while len(text) < 9:
+                if rng.random() < 0.5:
+                    matcher.forced_tokens()  # asking must change nothing
                 is_match = recognise(rules, text)[0]
                 allowed = [recognise(rules, text + word)[1] for word in words]
                 assert grammar.matches(text) == is_match, (source, text)

@@ -1,0 +1,1 @@
+"""Guesses at the next tokens, and whether checking them pays. No MLX."""
