@@ -45,6 +45,7 @@ def sampling(arena: Arena) -> Iterator[Result]:
         lambda logits: 1 / seconds(lambda: their_sampler(logits - mx.logsumexp(logits, keepdims=True)).item()),
         cases,
     )
+    del ours[0], theirs[0]  # kernels compile on first use
     yield Result(f"sampling from {_ROWS:,}, top_k 64, top_p 0.95", "draws/s", ours, theirs, at_least=5)
 
 
