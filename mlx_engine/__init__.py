@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from mlx_engine.grammar.grammar import Grammar
     from mlx_engine.live import LiveView
     from mlx_engine.loader import load
-    from mlx_engine.response import Chunk, Response, Timings, TokenLogprob, Usage
+    from mlx_engine.response import Chunk, Response, Timings, TokenLogprob, ToolCall, Usage
     from mlx_engine.stats import Stats
     from mlx_engine.text.tokenizer import Tokenizer
 
@@ -36,6 +36,7 @@ _HOMES = {
     "Timings": "response",
     "TokenLogprob": "response",
     "Tokenizer": "text.tokenizer",
+    "ToolCall": "response",
     "Usage": "response",
     "load": "loader",
 }
@@ -58,6 +59,7 @@ __all__ = [
     "Timings",
     "TokenLogprob",
     "Tokenizer",
+    "ToolCall",
     "UnmappedTokenError",
     "Usage",
     "VocabularyMismatchError",

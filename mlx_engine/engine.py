@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
+from mlx_engine.dialogue.tools import Toolbox, ToolChoice, Tools
+from mlx_engine.dialogue.turn import ReplyForm, prepare_turn
 from mlx_engine.errors import ContextLengthError, InvalidRequestError, MemoryBudgetError, UnmappedTokenError
 from mlx_engine.generation import Generation
 from mlx_engine.grammar.grammar import Grammar, Schema
@@ -61,14 +63,18 @@ class Engine:
         logprobs: int | None = None,
         grammar: Grammar | None = None,
         schema: Schema | None = None,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool | None = None,
+        thinking: bool | None = None,
     ) -> Response:
         """Replies to OpenAI-shaped messages, or to one string as the user's turn. Returns at once."""
         options = self._options(locals())
         checked = check_messages(messages)
         self._check_text_size(sum(len(message["content"]) for message in checked))
-        return self._submit(
-            self.tokenizer.chat_prompt(checked, self._finds_branches), options, _grammar(grammar, schema)
-        )
+        toolbox, answer = Toolbox.checked(tools, tool_choice, parallel_tool_calls), _grammar(grammar, schema)
+        prompt, form = prepare_turn(self.tokenizer, checked, toolbox, thinking, answer, self._finds_branches)
+        return self._submit(prompt, options, form)
 
     def complete(
         self,
@@ -98,7 +104,7 @@ class Engine:
             ids = [self.tokenizer.vocabulary.check(token) for token in prompt]
         else:
             raise InvalidRequestError(f"The prompt must be text or a list of ids, not {reprlib.repr(prompt)}.")
-        return self._submit(Prompt(ids), options, _grammar(grammar, schema))
+        return self._submit(Prompt(ids), options, ReplyForm.plain(_grammar(grammar, schema)))
 
     def stats(self) -> Stats:
         return self._thread.stats()
@@ -118,18 +124,18 @@ class Engine:
         self._check_rows([self.tokenizer.vocabulary.check(token) for token in options.logit_bias])
         return options
 
-    def _submit(self, prompt: Prompt, options: Options, grammar: Grammar | None) -> Response:
+    def _submit(self, prompt: Prompt, options: Options, form: ReplyForm) -> Response:
         length = len(prompt.ids)
         self._check_length(length)
         self._check_rows(prompt.ids)
         max_length = min(self.max_length, length + (options.max_tokens or self.max_length))
         request = Request(replace(prompt, ids=array("i", prompt.ids)), options, max_length)
-        constraint = grammar.compile(self._token_table) if grammar else None
-        generation = Generation(request, self.tokenizer, self.model.eos_ids, constraint)
+        matcher = form.grammar.compile(self._token_table) if form.grammar else None
+        generation = Generation(request, self.tokenizer, self.model.eos_ids, form, matcher)
         self._thread.submit(generation)
         # Through this bound method, a Response keeps its engine from being collected and closed.
         return Response(
-            request, generation.channel, partial(self._cancel, generation), grammar.parse if grammar else None
+            request, generation.channel, partial(self._cancel, generation), form.answer.parse if form.answer else None
         )
 
     @cached_property

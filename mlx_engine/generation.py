@@ -1,4 +1,4 @@
-"""One request on its way through the worker: how its tokens are picked, and what its reader gets."""
+"""One request on its way through the worker: how its tokens are picked, and when it ends."""
 
 import secrets
 import time
@@ -7,14 +7,14 @@ from itertools import islice, takewhile
 
 from mlx_engine.decode.penalties import Penalties
 from mlx_engine.decode.sampling import Pick, Row
+from mlx_engine.dialogue.turn import ReplyForm
 from mlx_engine.draft.guesses import Guesser
 from mlx_engine.errors import EngineError, GrammarError
-from mlx_engine.grammar.grammar import Constraint
 from mlx_engine.grammar.matcher import Matcher
+from mlx_engine.reply import Reply
 from mlx_engine.request import Request
-from mlx_engine.response import Channel, Chunk, FinishReason, Outcome, Timings, TokenLogprob, Usage
+from mlx_engine.response import Channel, FinishReason, Outcome, Timings, Usage
 from mlx_engine.schedule.sequence import Sequence
-from mlx_engine.text.stream import StopFilter, TextStream
 from mlx_engine.text.tokenizer import Tokenizer
 
 
@@ -22,15 +22,13 @@ class Generation(Sequence):
     """Its state depends only on its tokens, never on its KV, so preemption cannot disturb it."""
 
     __slots__ = (
-        "_constraint",
         "_eos_ids",
         "_first_token_at",
-        "_generated",
+        "_form",
         "_matcher",
         "_penalties",
         "_queued_at",
-        "_stops",
-        "_text",
+        "_reply",
         "_tokenizer",
         "channel",
         "guesser",
@@ -38,21 +36,17 @@ class Generation(Sequence):
     )
 
     def __init__(
-        self, request: Request, tokenizer: Tokenizer, eos_ids: frozenset[int], constraint: Constraint | None
+        self, request: Request, tokenizer: Tokenizer, eos_ids: frozenset[int], form: ReplyForm, matcher: Matcher | None
     ) -> None:
         super().__init__(request)
         self.channel = Channel()
-        self._tokenizer = tokenizer
-        self._eos_ids = eos_ids
-        self._constraint = constraint
         self.seed = secrets.randbits(64) if request.options.seed is None else request.options.seed
-        self._stops = StopFilter(request.options.stop)
+        self._tokenizer, self._eos_ids, self._form = tokenizer, eos_ids, form
+        self._matcher = matcher  # shared until `begin`
         # Made at the first token, so that a queued request costs little more than its prompt.
-        self._text: TextStream | None = None
+        self._reply: Reply | None = None
         self._penalties: Penalties | None = None
-        self._matcher: Matcher | None = None
         self.guesser: Guesser | None = None
-        self._generated = 0
         self._queued_at = time.perf_counter()
         self._first_token_at: float | None = None
 
@@ -66,12 +60,12 @@ class Generation(Sequence):
 
     def begin(self, speculates: bool) -> None:
         """Makes what picking tokens needs, unless that was done before a preemption."""
-        if self._text is None:
+        if self._reply is None:
             options = self.request.options
-            starts_text = self.prompt_length == 1 and self.tokens[0] == self._tokenizer.bos_id and not self._constraint
-            self._text = self._tokenizer.stream(continuation=not starts_text)
+            starts_text = self.prompt_length == 1 and self.tokens[0] == self._tokenizer.bos_id and not self._matcher
+            self._reply = Reply(self.channel, self._tokenizer, options, self._form, starts_text)
             self._penalties = Penalties(options, self.tokens) if Penalties.are_needed(options) else None
-            self._matcher = self._constraint.start.fork() if self._constraint else None
+            self._matcher = self._matcher.fork() if self._matcher else None
             self.guesser = Guesser(self.tokens) if speculates and self.room_for_guesses > 1 else None
 
     def set_draft(self, guesses: Iterable[int]) -> None:
@@ -97,7 +91,7 @@ class Generation(Sequence):
 
     def accept(self, pick: Pick) -> FinishReason | None:
         """Appends a token and streams it. Gives the reason if the reply ends here."""
-        assert self._text is not None
+        assert self._reply is not None
         if not pick.is_finite:
             raise EngineError(
                 f"The model gave NaN or infinite logits at position {len(self.tokens)}. Its weights are "
@@ -107,16 +101,12 @@ class Generation(Sequence):
         self.tokens.append(pick.token)
         if pick.token in self._eos_ids:
             return "stop"
-        self._generated += 1
         if self._penalties:
             self._penalties.count(pick.token)
         if self._matcher:
             self._matcher.accept(pick.token)
-        text = self._stops.push(self._text.push(pick.token))
-        self.channel.send(Chunk(text, (pick.token,), self._logprobs(pick)))
         is_full = len(self.tokens) >= self.request.max_length
-        if self._stops.stopped:
-            self._check_stop_string()
+        if self._reply.add(pick.token, pick.logprobs):
             return "stop"
         if self._matcher and self._matcher.is_finished(thorough=is_full or not self._eos_ids):
             return "stop"
@@ -129,25 +119,9 @@ class Generation(Sequence):
         if isinstance(end, Exception):
             self.channel.close(end)
             return
-        if self._text and (rest := self._stops.push(self._text.flush(), final=True)):
-            self.channel.send(Chunk(rest, (), None if self.request.options.logprobs is None else ()))
-        usage = Usage(self.prompt_length, self.cached_tokens or 0, self._generated)
+        end = self._reply.close(end) if self._reply else end
+        usage = Usage(self.prompt_length, self.cached_tokens or 0, self._reply.token_count if self._reply else 0)
         self.channel.close(Outcome(end, usage, self._timings()))
-
-    def _check_stop_string(self) -> None:
-        text = "".join(chunk.text for chunk in self.channel.chunks) if self._constraint else ""
-        if self._constraint and not self._constraint.grammar.matches(text):
-            raise GrammarError(
-                f"A stop string cut the reply at {text[-40:]!r}, before it met its constraint. Remove the stop."
-            )
-
-    def _logprobs(self, pick: Pick) -> tuple[TokenLogprob, ...] | None:
-        if pick.logprobs is None:
-            return None
-        to_bytes = self._tokenizer.id_to_bytes
-        (token, logprob), *alternatives = pick.logprobs
-        top = tuple(TokenLogprob(other, to_bytes(other), value) for other, value in alternatives)
-        return (TokenLogprob(token, to_bytes(token), logprob, top),)
 
     def _timings(self) -> Timings:
         now, first = time.perf_counter(), self._first_token_at

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import json
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from mlx_engine.errors import GrammarError
@@ -24,12 +26,26 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    def as_openai(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
     """A piece of a reply. Text can lag its tokens: half a character or a possible stop string waits."""
 
     text: str
     token_ids: tuple[int, ...] = ()
     logprobs: tuple[TokenLogprob, ...] | None = None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()  # each comes whole, once it is finished
+    made_at: float = field(default_factory=time.perf_counter, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,6 +206,21 @@ class Response:
         return "".join(chunk.text for chunk in self._chunks())
 
     @property
+    def reasoning(self) -> str:
+        """What a thinking model wrote before its answer."""
+        return "".join(chunk.reasoning for chunk in self._chunks())
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [call for chunk in self._chunks() for call in chunk.tool_calls]
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as an OpenAI-shaped message, to append to the conversation."""
+        extras = {"reasoning_content": self.reasoning, "tool_calls": [call.as_openai() for call in self.tool_calls]}
+        return {"role": "assistant", "content": self.text, **{key: value for key, value in extras.items() if value}}
+
+    @property
     def token_ids(self) -> list[int]:
         """The generated ids, without the closing EOS."""
         return [token for chunk in self._chunks() for token in chunk.token_ids]
@@ -205,6 +236,8 @@ class Response:
         """The pydantic object or JSON value of a reply under a schema."""
         if self._parse is None:
             raise GrammarError("Only a reply under a schema can be parsed. Pass schema=, or read `text`.")
+        if self.finish_reason == "tool_calls":
+            raise GrammarError("The model called a tool instead of answering. Read `tool_calls`.")
         if self.finish_reason != "stop":
             raise GrammarError(
                 f"The reply was cut short ({self.finish_reason}) after {self.usage.completion_tokens} tokens, "

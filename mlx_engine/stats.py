@@ -17,6 +17,8 @@ class Stats:
     preemptions: int
     forward_passes: int
     lookahead_passes: int  # submitted before the previous token was read
+    prompt_tokens: int  # of requests that have run and ended
+    cached_tokens: int
     computed_tokens: int
     generated_tokens: int
     drafted_tokens: int

@@ -28,6 +28,8 @@ from mlx_engine.stats import Stats
 class Counts:
     forward_passes: int = 0
     lookahead_passes: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
     computed_tokens: int = 0
     generated_tokens: int = 0
     drafted_tokens: int = 0
@@ -116,6 +118,9 @@ class Worker:
             end.__cause__ = cause
         if isinstance(end, Exception):
             _drop_frames(end)
+        if generation.cached_tokens is not None:
+            self._counts.prompt_tokens += generation.prompt_length
+            self._counts.cached_tokens += generation.cached_tokens
         self.scheduler.remove(generation, keep_prefix=not isinstance(end, Exception))
         self._publish()  # first, so that a reader who sees the end also sees the memory freed
         generation.finish(end)

@@ -45,7 +45,7 @@ def check_reply(engine, reference, prompt, given_options, response):
     """Picks each token again from an uncached pass over the whole text."""
     options = Options.checked(given_options, {})
     grammar, reply = given_options.get("grammar"), response.token_ids
-    matcher = grammar and grammar.compile(engine._token_table).start.fork()
+    matcher = grammar and grammar.compile(engine._token_table).fork()
     penalties, logits = Penalties(options, prompt), reference.logits(prompt, reply)
 
     def pick(index):

@@ -10,8 +10,8 @@ from mlx_engine.bench.prompts import JSON_GBNF, PEOPLE, PERSON, PROSE, take
 from mlx_engine.bench.results import Result, interleave, seconds
 from mlx_engine.bench.single import rates
 from mlx_engine.errors import ModelLoadError
-from mlx_engine.grammar.grammar import Constraint, Grammar
-from mlx_engine.grammar.matcher import TokenTable
+from mlx_engine.grammar.grammar import Grammar
+from mlx_engine.grammar.matcher import Matcher, TokenTable
 from mlx_engine.text.tokenizer import Tokenizer
 
 
@@ -32,10 +32,10 @@ def masks(arena: Arena) -> Iterator[Result]:
         yield Result(f"{label}, 99th percentile", "ms", p99, at_most=3)
 
 
-def _mask_times(constraint: Constraint, replies: list[list[int]]) -> list[float]:
+def _mask_times(constraint: Matcher, replies: list[list[int]]) -> list[float]:
     times = []
     for reply in replies:
-        matcher = constraint.start.fork()
+        matcher = constraint.fork()
         for token in reply:
             times.append(1000 * seconds(matcher.mask))
             matcher.accept(token)

@@ -10,8 +10,8 @@ from mlx_engine.bench.contest import Arena, Run
 from mlx_engine.bench.prompts import EDITS, LETTERS, PERSON, take
 from mlx_engine.bench.results import Result, interleave
 from mlx_engine.bench.single import LEVEL, race, rates
-from mlx_engine.grammar.grammar import Constraint, Grammar
-from mlx_engine.grammar.matcher import TokenTable
+from mlx_engine.grammar.grammar import Grammar
+from mlx_engine.grammar.matcher import Matcher, TokenTable
 
 
 def editing(arena: Arena) -> Iterator[Result]:
@@ -43,9 +43,9 @@ def extraction(arena: Arena) -> Iterator[Result]:
     yield _passes(name, ours, 0.45)
 
 
-def _logits_processor(constraint: Constraint) -> Callable[[mx.array, mx.array], mx.array]:
+def _logits_processor(constraint: Matcher) -> Callable[[mx.array, mx.array], mx.array]:
     """The same llguidance masks as ours, in the form that mlx-lm takes."""
-    matcher, calls = constraint.start.fork(), 0
+    matcher, calls = constraint.fork(), 0
 
     def process(tokens: mx.array, logits: mx.array) -> mx.array:
         nonlocal calls

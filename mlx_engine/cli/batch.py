@@ -38,8 +38,8 @@ def run(
         raise InvalidRequestError(f"{source} is not a file. Give a JSONL file, with one request a line.")
     if output.exists() and output.samefile(source):
         raise InvalidRequestError("The output would overwrite the input. Choose another output file.")
-    check_raw(raw, system)
     options = sampling.options() | constraint.options()
+    check_raw(raw, system, options)
     identity = _identity(loading, sampling, constraint, template=template, system=system, raw=raw or None)
     job = Job(None if template is None else Template(template), system, raw, options, identity)
     failures = 0

@@ -6,10 +6,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import typer
 from rich.console import Console
 from rich.table import Table
 
 from mlx_engine.bench.contest import Arena
+from mlx_engine.bench.load import load_server
 from mlx_engine.bench.suite import GROUPS, describe_machine
 from mlx_engine.cli.terminal import note, printable
 from mlx_engine.errors import InvalidRequestError
@@ -35,6 +37,17 @@ def run(model: str | None, mask_tokenizer: str, only: list[str], repeats: int, a
     console = Console(markup=False, highlight=False)
     console.width = console.width if console.is_terminal else 160
     console.print(table)
+
+
+def run_against(url: str, model: str, api_key: str | None, requests: int, as_json: bool) -> None:
+    figures = load_server(url, model, api_key, requests)
+    lines = (
+        f"{name.replace('_', ' ')}: {value:.2f}" if isinstance(value, float) else f"{name.replace('_', ' ')}: {value}"
+        for name, value in figures.items()
+    )
+    print(json.dumps(figures, indent=2) if as_json else printable("\n".join(lines)))
+    if figures["failures"]:
+        raise typer.Exit(1)
 
 
 def _cells(row: dict[str, Any]) -> list[str]:

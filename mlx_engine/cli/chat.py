@@ -15,7 +15,7 @@ from prompt_toolkit.output import create_output
 from rich.console import Console
 
 from mlx_engine.cli.conversation import Conversation
-from mlx_engine.cli.display import await_first_chunk, show_markdown, show_plain
+from mlx_engine.cli.display import answer_pieces, await_first_chunk, show_markdown, show_plain
 from mlx_engine.cli.flags import ModelFlags
 from mlx_engine.cli.grammar import read_constraint
 from mlx_engine.cli.terminal import note, printable
@@ -37,7 +37,7 @@ _HELP = """\
 /load FILE       continue a saved conversation
 Alt-Enter adds a line. Ctrl-C stops a reply. Ctrl-D leaves."""
 _COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL)
-_SETTABLE = tuple(name for name in OPTION_NAMES if name != "logprobs")
+_SETTABLE = (*(name for name in OPTION_NAMES if name != "logprobs"), "thinking")
 _REPLY_ROOM = 1024  # tokens kept free for a reply, up to a quarter of the context
 
 
@@ -121,7 +121,7 @@ class Chat:
         if dropped:  # only now: a message that was refused must not cost the conversation its past
             self._conversation.drop(dropped)
             self.remark(f"The context is full: dropped the {dropped} oldest messages.")
-        pieces = (chunk.text for chunk in response)
+        pieces = answer_pieces(response)
         try:
             await_first_chunk(response)
             show_markdown(pieces, Console()) if self._is_styled else show_plain(pieces)

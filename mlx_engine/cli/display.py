@@ -32,6 +32,22 @@ def await_first_chunk(response: Response) -> None:
             bar.update(task, completed=response.prefill_progress[0], refresh=True)
 
 
+def answer_pieces(response: Response) -> Iterator[str]:
+    """The answer's text. Any reasoning, which comes first, goes to stderr, dimmed."""
+    console, is_reasoning = Console(stderr=True), False
+    for chunk in response:
+        if chunk.reasoning:
+            is_reasoning = True
+            console.out(printable(chunk.reasoning), style="dim", end="", highlight=False)
+        if chunk.text:
+            if is_reasoning:
+                console.out("\n")
+                is_reasoning = False
+            yield chunk.text
+    if is_reasoning:
+        console.out()
+
+
 def show_plain(pieces: Iterable[str], exact: bool = False) -> None:
     last = ""
     try:
@@ -44,7 +60,8 @@ def show_plain(pieces: Iterable[str], exact: bool = False) -> None:
 
 def show_markdown(pieces: Iterable[str], console: Console) -> None:
     """Prints each finished block once and redraws only the last, so a long reply scrolls normally."""
-    pending, drawn_at = "", 0.0
+    pieces = iter(pieces)
+    pending, drawn_at = printable(next(pieces, "")), 0.0  # before Live takes the screen: reasoning may come first
     try:
         with _without_echo(), Live(console=console, transient=True, auto_refresh=False) as live:
             for piece in pieces:

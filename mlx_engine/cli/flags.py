@@ -57,6 +57,7 @@ class SamplingFlags:
     logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="May be repeated.")] = None
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
     stop: Annotated[list[str] | None, Option(help="Text that ends the reply. May be repeated.")] = None
+    thinking: Annotated[bool | None, Option(help="Whether a model that can reason does. Default: its own.")] = None
 
     def options(self) -> dict[str, Any]:
         """Keyword arguments for `chat` and `complete`, checked before any model is loaded."""
@@ -116,6 +117,6 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return gather
 
 
-def check_raw(raw: bool, system: str | None) -> None:
-    if raw and system is not None:
-        raise InvalidRequestError("--system needs the chat template, which --raw leaves out. Drop one of them.")
+def check_raw(raw: bool, system: str | None, options: dict[str, Any]) -> None:
+    if raw and (system is not None or "thinking" in options):
+        raise InvalidRequestError("--system and --thinking need the chat template, which --raw leaves out.")

@@ -8,7 +8,7 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
-from mlx_engine.cli.display import await_first_chunk, show_plain
+from mlx_engine.cli.display import answer_pieces, await_first_chunk, show_plain
 from mlx_engine.cli.flags import ModelFlags, check_raw
 from mlx_engine.cli.terminal import note
 from mlx_engine.errors import GrammarError, InvalidRequestError
@@ -23,7 +23,7 @@ def run(
     as_json: bool,
     options: dict[str, Any],
 ) -> None:
-    check_raw(raw, system)
+    check_raw(raw, system, options)
     if options["logprobs"] is not None and not as_json:
         raise InvalidRequestError("--logprobs are printed only with --json. Add it.")
     text = _read_prompt(prompt)
@@ -37,7 +37,7 @@ def run(
         if as_json:
             print(json.dumps({"model": engine.model.name, **describe(response), "timings": asdict(response.timings)}))
             return
-        show_plain((chunk.text for chunk in response), exact=not sys.stdout.isatty())
+        show_plain(answer_pieces(response), exact=not sys.stdout.isatty())
         if response.finish_reason == "length":
             note(f"[cut short after {response.usage.completion_tokens} tokens]")
         if options.get("grammar") and response.finish_reason != "stop":
@@ -52,6 +52,8 @@ def describe(response: Response) -> dict[str, Any]:
         "finish_reason": response.finish_reason,
         "usage": asdict(response.usage),
     }
+    if response.reasoning:
+        record["reasoning"] = response.reasoning
     if (logprobs := response.logprobs) is not None:
         record["logprobs"] = [asdict(entry, dict_factory=_bytes_as_lists) for entry in logprobs]
     return record

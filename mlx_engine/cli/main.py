@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from mlx_engine.cli.flags import ConstraintFlags, Json, Model, ModelFlags, Raw, SamplingFlags, System, with_flag_groups
 from mlx_engine.cli.terminal import note
-from mlx_engine.errors import EngineError
+from mlx_engine.errors import EngineError, InvalidRequestError
 
 _GEMMA_3 = "mlx-community/gemma-3-1b-it-qat-4bit"
 
@@ -74,17 +74,42 @@ def batch(
 
 
 @app.command()
+@with_flag_groups
+def serve(
+    *,
+    loading: ModelFlags,
+    host: Annotated[str, Option(help="Any but a loopback address needs an API key.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8080,
+    api_key: Annotated[str | None, Option(envvar="MLX_ENGINE_API_KEY", help="Callers must send it.")] = None,
+    allow_origin: Annotated[list[str] | None, Option(help="A web origin that may call. May be repeated.")] = None,
+    max_queue: Annotated[int, Option(min=1, help="Replies in flight before callers get 429.")] = 256,
+) -> None:
+    """Serve the OpenAI API."""
+    from mlx_engine.cli.serve import run
+
+    run(loading, host, port, api_key, allow_origin or [], max_queue)
+
+
+@app.command()
 def bench(
     model: Model = None,
     mask_tokenizer: Annotated[str, Option(help="The vocabulary to time grammar masks on.")] = _GEMMA_3,
     only: Annotated[list[str] | None, Option(metavar="GROUP", help="Run one group of rows. May be repeated.")] = None,
     repeats: Annotated[int, Option(min=1, help="Timed runs of each row on each side.")] = 3,
+    url: Annotated[str | None, Option(help="Load this OpenAI-compatible server instead.")] = None,
+    requests: Annotated[int, Option(min=1, help="With --url: how many to send.")] = 32,
+    api_key: Annotated[str | None, Option(help="With --url: the server's key.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Measure this engine beside mlx-lm on the same weights."""
-    from mlx_engine.cli.bench import run
+    """Measure this engine beside mlx-lm on the same weights, or load a server."""
+    from mlx_engine.cli.bench import run, run_against
 
-    run(model, mask_tokenizer, only or [], repeats, as_json)
+    if url and only:
+        raise InvalidRequestError("--only chooses among the local rows, so it does not go with --url.")
+    if url:
+        run_against(url, model or "default", api_key, requests, as_json)
+    else:
+        run(model, mask_tokenizer, only or [], repeats, as_json)
 
 
 grammar_app = typer.Typer(help="Work with grammars. Needs no model.", no_args_is_help=True, rich_markup_mode=None)

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from llguidance import regex_to_lark
 
@@ -24,8 +24,8 @@ class Grammar:
     """A constraint on a whole reply. Make one with a class method; share it between requests and threads."""
 
     def __init__(self, source: lark.Lark, is_json: bool = False, model: Any = None) -> None:
-        self._source = source
-        self._is_json, self._model = is_json, model
+        self.source = source
+        self.is_json, self._model = is_json, model
         self._compiled: weakref.WeakKeyDictionary[TokenTable, Matcher] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
         # With no model, each token reference stands for its own spelling.
@@ -76,7 +76,7 @@ class Grammar:
 
     def first_mismatch(self, text: str) -> int | None:
         """The offset of the first character that does not fit, `len(text)` if it ends early, or None."""
-        if any(isinstance(token.id_or_name, int) for token in self._source.tokens):
+        if any(isinstance(token.id_or_name, int) for token in self.source.tokens):
             raise GrammarError("Token ids mean nothing without a model, so text cannot be checked against them.")
         pattern = "|".join(map(re.escape, self._names)) or "(?!)"
         matcher, offset = self._by_bytes.fork(), 0
@@ -90,31 +90,26 @@ class Grammar:
 
     def parse(self, text: str) -> Any:
         """A reply under a schema as its pydantic object or JSON value."""
-        if not self._is_json:
+        if not self.is_json:
             raise GrammarError("Only a reply under a schema can be parsed. Read its `text`.")
         try:
             return self._model.model_validate_json(text) if self._model else json.loads(text)
         except (ValueError, RecursionError) as error:
             raise GrammarError(f"The reply fits the schema but could not be parsed: {one_line(error)}") from error
 
-    def compile(self, table: TokenTable) -> "Constraint":
-        """Runs on the caller's thread, and without the GIL, so replies in flight go on."""
+    def compile(self, table: TokenTable) -> Matcher:
+        """A matcher to `fork` for each reply. It is built without the GIL, so replies in flight go on."""
         with self._lock:
             if table not in self._compiled:
-                self._compiled[table] = Matcher(self._source, table)
-            return Constraint(self, self._compiled[table])
-
-
-class Constraint(NamedTuple):
-    """A grammar, compiled for one model."""
-
-    grammar: Grammar
-    start: Matcher  # to fork for each reply
+                self._compiled[table] = Matcher(self.source, table)
+            return self._compiled[table]
 
 
 @lru_cache(maxsize=32)  # `schema=Person` on each of many requests compiles once
 def _schema_grammar(text: str, model: Any) -> Grammar:
-    return Grammar(schema.translate(json.loads(text), closes_objects=model is not None), True, model)
+    return Grammar(
+        lark.Lark("start: " + schema.json_rule(json.loads(text), closes_objects=model is not None)), True, model
+    )
 
 
 def _plain_mapping(value: Any) -> dict[str, Any]:

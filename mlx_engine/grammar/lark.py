@@ -1,5 +1,6 @@
 """Writes a grammar in llguidance's Lark dialect. All names are generated, and every character is an escape."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -38,6 +39,10 @@ class Lark:
     @property
     def is_translated(self) -> bool:
         return self.text.startswith(_HEADER)
+
+    def as_rule(self, name: str) -> str:
+        """The text with its start renamed, to be part of a larger grammar."""
+        return re.sub("^start:", f"{name}:", self.text, count=1, flags=re.MULTILINE)
 
     def by_spelling(self) -> "Lark":
         return Lark(self.text, tuple(replace(token, id_or_name=token.spelling) for token in self.tokens))

@@ -3,13 +3,12 @@
 import difflib
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, regex_to_lark
 
 from mlx_engine.errors import GrammarError
 from mlx_engine.grammar import nodes
-from mlx_engine.grammar.lark import Lark
 from mlx_engine.grammar.rules import unfinishable
 
 MAX_DEPTH = 50
@@ -24,7 +23,7 @@ _VALUES = {
     *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
 }
 _ENFORCED = _ONE_SCHEMA | _SCHEMA_LISTS | _SCHEMA_MAPS | _VALUES
-_ANNOTATIONS = {
+ANNOTATIONS = {
     *("title", "description", "default", "example", "examples", "deprecated", "readOnly", "writeOnly"),
     *("$comment", "contentEncoding", "contentMediaType", "contentSchema", "discriminator"),
 }
@@ -48,10 +47,20 @@ _REAL_TIME = "[0-9]{2}:[0-9]{2}:[0-5]"
 _STRICTER = {"date": f"^{_REAL_DATE}", "time": f"^{_REAL_TIME}", "date-time": f"^{_REAL_DATE}[Tt]{_REAL_TIME}"}
 
 
-def translate(schema: Any, closes_objects: bool) -> Lark:
-    """`closes_objects` forbids unlisted keys wherever the schema is silent, as suits a pydantic model."""
-    open_objects: list[str] = []
-    prepared = _prepare(schema, "#", 0, closes_objects, open_objects)
+class _Walk(NamedTuple):
+    closes_objects: bool
+    lenient: bool
+    open_objects: list[str]  # the paths of those that have both listed and unlisted keys
+
+
+def json_rule(schema: Any, closes_objects: bool = False, lenient: bool = False) -> str:
+    """The body of a Lark rule for `schema`.
+
+    `closes_objects` forbids unlisted keys wherever the schema is silent, as suits a pydantic model.
+    `lenient` leaves out what cannot be enforced, for a caller who validates the result.
+    """
+    walk = _Walk(closes_objects, lenient, [])
+    prepared, open_objects = _prepare(schema, "#", 0, walk), walk.open_objects
     if prepared is False:
         raise GrammarError("The schema is false, so no reply can match it.")
     _check_recursion_ends(prepared)
@@ -59,16 +68,16 @@ def translate(schema: Any, closes_objects: bool) -> Lark:
     style = _STYLE | _NO_UNICODE_ESCAPES
     # Without \u, llguidance silently leaves such a character out of a const or a pattern.
     if _NEEDS_UNICODE_ESCAPE.search(re.sub(r"\[\^[^\]\"]*\]", "", json.dumps(document, ensure_ascii=False))):
-        if open_objects:
+        if open_objects and not lenient:
             raise GrammarError(
                 "A control character in a const, enum, pattern or property name can be enforced only if "
                 f"additionalProperties is false. Set it at {open_objects[0]}."
             )
         style = _STYLE
-    return Lark("start: %json " + json.dumps({**document, "x-guidance": style}))
+    return "%json " + json.dumps({**document, "x-guidance": {**style, "lenient": lenient}})
 
 
-def _prepare(schema: Any, path: str, depth: int, closes_objects: bool, open_objects: list[str]) -> Any:
+def _prepare(schema: Any, path: str, depth: int, walk: _Walk) -> Any:
     if isinstance(schema, bool):
         return schema
     if not isinstance(schema, dict):
@@ -77,11 +86,11 @@ def _prepare(schema: Any, path: str, depth: int, closes_objects: bool, open_obje
         raise GrammarError(f"The schema nests deeper than the limit of {MAX_DEPTH}. Flatten it with $defs.")
 
     def inner(child: Any, *steps: object) -> Any:
-        return _prepare(child, "/".join(map(str, (path, *steps))), depth + 1, closes_objects, open_objects)
+        return _prepare(child, "/".join(map(str, (path, *steps))), depth + 1, walk)
 
     result: dict[str, Any] = {}
     for key, value in schema.items():
-        if key in _ANNOTATIONS or (key == "uniqueItems" and value is False):
+        if key in ANNOTATIONS or (key == "uniqueItems" and value is False) or (walk.lenient and key not in _ENFORCED):
             continue
         if key not in _ENFORCED:
             raise _refusal(key, path)
@@ -91,11 +100,20 @@ def _prepare(schema: Any, path: str, depth: int, closes_objects: bool, open_obje
             result[key] = {name: inner(child, key, name) for name, child in _typed(value, dict, key, path).items()}
         else:
             result[key] = inner(value, key) if key in _ONE_SCHEMA else value
-    _close_gaps(result, schema.get("discriminator"), path)
-    if closes_objects and "properties" in result:
+    try:
+        _close_gaps(result, schema.get("discriminator"), path)
+    except GrammarError:
+        if not walk.lenient:
+            raise
+        result = {
+            key: value
+            for key, value in result.items()
+            if key in ("type", "properties", "items", "$defs", "definitions")
+        }
+    if walk.closes_objects and "properties" in result:
         result.setdefault("additionalProperties", False)
     if result.keys() & {"properties", "patternProperties"} and result.get("additionalProperties") is not False:
-        open_objects.append(path)
+        walk.open_objects.append(path)
     return result
 
 

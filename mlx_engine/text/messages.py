@@ -1,15 +1,21 @@
 """Checks OpenAI-shaped messages and brings them to the one form that templates are given."""
 
+import json
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mlx_engine.errors import InvalidRequestError
 
-Message = dict[str, str]
+Message = dict[str, Any]  # role and text content; tool_calls, tool_call_id, name or reasoning_content too
 Messages = str | Sequence[Mapping[str, Any]]
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+# "parsed" is the openai client's own copy of the content.
+_EXTRA_KEYS = {
+    "assistant": ("tool_calls", "reasoning_content", "reasoning", "parsed"),
+    "tool": ("tool_call_id", "name"),
+}
 
 
 def check_messages(messages: Messages) -> list[Message]:
@@ -50,9 +56,32 @@ def _check_message(where: str, message: Any) -> Message:
     if not isinstance(role, str) or role not in _ROLES:
         raise InvalidRequestError(f"{where} has the role {reprlib.repr(role)}. Use {', '.join(_ROLES)}.")
     for key, value in message.items():
-        if key not in ("role", "content") and value:
+        if key not in ("role", "content", *_EXTRA_KEYS.get(role, ())) and value:
             raise InvalidRequestError(f"{where} has {key!r}, which the model would not see. Remove it.")
-    return {"role": _ROLES[role], "content": _content_text(where, message.get("content"))}
+    content = "" if role == "assistant" and message.get("content") is None else message.get("content")
+    checked: Message = {"role": _ROLES[role], "content": _content_text(where, content)}
+    for key in ("reasoning", "reasoning_content", "tool_call_id", "name"):
+        if message.get(key):
+            checked["reasoning_content" if key == "reasoning" else key] = _content_text(f"{where}.{key}", message[key])
+    if calls := message.get("tool_calls"):
+        checked["tool_calls"] = [
+            _check_call(where, call) for call in (calls if isinstance(calls, list | tuple) else [None])
+        ]
+    return checked
+
+
+def _check_call(where: str, call: Any) -> dict[str, Any]:
+    """Templates take the arguments as an object, where OpenAI has them as JSON text."""
+    try:
+        name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
+        arguments = json.loads(arguments if isinstance(arguments, str) else json.dumps(arguments))
+        if isinstance(name, str) and isinstance(arguments, dict):
+            return {"id": call.get("id"), "type": "function", "function": {"name": name, "arguments": arguments}}
+    except (LookupError, TypeError, ValueError, RecursionError):
+        pass
+    raise InvalidRequestError(
+        f"Each of {where}.tool_calls needs a function with a name, and a JSON object as arguments."
+    )
 
 
 def _content_text(where: str, content: Any) -> str:

@@ -40,12 +40,12 @@ class StopFilter:
             self.stopped = True
             return text[: min(found)[1]]
         if self._stops and not final:
-            cut = min(_partial_start(text, stop) for stop in self._stops)
+            cut = min(partial_start(text, stop) for stop in self._stops)
             text, self._held = text[:cut], text[cut:]
         return text
 
 
-def _partial_start(text: str, stop: str) -> int:
+def partial_start(text: str, stop: str) -> int:
     """Where the longest tail of `text` that begins `stop` starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

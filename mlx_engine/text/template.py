@@ -1,6 +1,7 @@
 """Renders a model's chat template in Jinja's sandbox, keeping its markers apart from users' text."""
 
 import json
+import re
 from collections import Counter
 from datetime import datetime
 from functools import cached_property
@@ -49,13 +50,13 @@ class ChatTemplate:
         self._aliases = aliases
         self._named_tokens = {name: aliases.apply(token) for name, token in named_tokens.items()}
 
-    def render(self, messages: list[Message], generation_prompt: bool = True) -> str:
+    def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         if not self.has_system_role:
             messages = fold_system(messages)
-        text = self._render(messages, generation_prompt)
+        text = self._render(messages, variables)
         if found := Counter(self._aliases.control_pattern.findall(text)):
             # Either a user typed these or the template assembled them, as in '<|' + role + '|>'.
-            blank = self._render([{**message, "content": "x"} for message in messages], generation_prompt)
+            blank = self._render(_defused(messages), _defused(variables))
             for marker, count in Counter(self._aliases.control_pattern.findall(blank)).items():
                 if found[marker] != count:
                     raise InvalidRequestError(
@@ -69,20 +70,15 @@ class ChatTemplate:
     def has_system_role(self) -> bool:
         probe = [{"role": "system", "content": "probe-text"}, {"role": "user", "content": "x"}]
         try:
-            return "probe-text" in self._render(probe, True)
+            return "probe-text" in self._render(probe, {})
         except InvalidRequestError:
             return False
 
-    def _render(self, messages: list[Message], generation_prompt: bool) -> str:
+    def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         template = self._compiled
         try:
-            return template.render(
-                messages=messages,
-                add_generation_prompt=generation_prompt,
-                tools=None,
-                documents=None,
-                **self._named_tokens,
-            )
+            defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+            return template.render({**defaults, **variables, **self._named_tokens, "messages": messages})
         except Exception as error:  # a template is a program, and can fail in any way
             reason = self._aliases.undo(one_line(error))
             raise InvalidRequestError(f"The model's chat template refused these messages: {reason}") from error
@@ -104,6 +100,15 @@ class ChatTemplate:
             raise ModelLoadError(
                 f"The model's chat template is broken ({one_line(error)}). Use `complete` or `generate --raw`."
             ) from error
+
+
+def _defused(value: Any) -> Any:
+    """The same structure, with no punctuation from which a marker could be made."""
+    if isinstance(value, dict):
+        return {_defused(key): _defused(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_defused(item) for item in value]
+    return re.sub(r"\W", "x", value) if isinstance(value, str) else value
 
 
 def _alias_output(node: nodes.Node, aliases: Aliases) -> None:

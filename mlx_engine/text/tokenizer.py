@@ -4,6 +4,8 @@ import os
 import reprlib
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import takewhile
+from operator import eq
 from typing import Any, Self
 
 from mlx_engine.errors import EngineError, InvalidRequestError, LossyEncodingError, UnmappedTokenError
@@ -16,7 +18,7 @@ from mlx_engine.text.template import ChatTemplate, read_template
 from mlx_engine.text.vocabulary import Vocabulary
 
 # Checkpoints often leave these out of their EOS ids, and then run on into the next turn.
-_TURN_ENDS = ("<end_of_turn>", "<turn|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>")
+_TURN_ENDS = ("<end_of_turn>", "<turn|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|tool_response>")
 
 
 class Tokenizer:
@@ -36,6 +38,7 @@ class Tokenizer:
             raise
         except Exception as error:  # `tokenizers` raises plain Exception
             raise files.damaged("tokenizer.json", error) from error
+        self.chat_template_source = template
         self._template = ChatTemplate(template, named, self._encoder.aliases) if template else None
         ids, controls = self.vocabulary.ids, self.vocabulary.controls
         ends = [named.get("eos_token"), *(token for token in _TURN_ENDS if token in controls)]
@@ -79,7 +82,10 @@ class Tokenizer:
 
     def encode_chat(self, messages: Messages) -> list[int]:
         """A conversation through the model's template, ending in the generation prompt."""
-        return self._encode_messages(check_messages(messages))
+        checked = check_messages(messages)
+        if "tool" not in self.chat_template_source and any(m["role"] == "tool" or "tool_calls" in m for m in checked):
+            raise InvalidRequestError("This template has no tool messages. `Engine.chat` writes them out as text.")
+        return self._encode_messages(checked, {})
 
     def decode(self, ids: Iterable[int], *, continuation: bool = False) -> str:
         """The text of `ids`. A `continuation` keeps a first space that Llama 2's `encode` would have added."""
@@ -90,37 +96,35 @@ class Tokenizer:
         """Decodes one id at a time: `push` each, then `flush`."""
         return TextStream(self.id_to_bytes, self._encoder.adds_space and not continuation)
 
-    def chat_prompt(self, messages: list[Message], find_branches: bool) -> Prompt:
+    def chat_prompt(self, messages: list[Message], variables: dict[str, Any], find_branches: bool) -> Prompt:
         """`encode_chat`, and on request the places where a later prompt is likely to differ."""
-        ids = self._encode_messages(messages)
+        ids = self._encode_messages(messages, variables)
         if not find_branches:
             return Prompt(ids)
 
         def shared_with(other: list[Message]) -> int | None:
             try:
-                return len(os.path.commonprefix([ids, self._encode_messages(other, False)]))  # noqa: RUF071
+                theirs = self._encode_messages(other, variables | {"add_generation_prompt": False})
             except InvalidRequestError:
                 return None  # only a hint: the real conversation was accepted
+            return sum(takewhile(bool, map(eq, ids, theirs)))
 
-        has_system = messages[0]["role"] == "system"
-        system_end = shared_with([messages[0], {"role": "user", "content": ""}]) if has_system else None
+        system = [message for message in messages[:1] if message["role"] == "system"]
+        has_preamble = system or variables.get("tools")
+        system_end = shared_with([*system, {"role": "user", "content": ""}]) if has_preamble else None
         return Prompt(ids, system_end, shared_with(messages))
-
-    @property
-    def has_chat_template(self) -> bool:
-        return self._template is not None
 
     @cached_property
     def longest_token_bytes(self) -> int:
         return max(map(len, self.vocabulary.bytes))
 
-    def _encode_messages(self, messages: list[Message], generation_prompt: bool = True) -> list[int]:
+    def _encode_messages(self, messages: list[Message], variables: dict[str, Any]) -> list[int]:
         if self._template is None:
             raise InvalidRequestError(
                 f"{self._name} has no chat template. Use `complete` (`generate --raw`), or an instruct model."
             )
         try:
-            return self._with_bos(self._encoder.encode(self._template.render(messages, generation_prompt)))
+            return self._with_bos(self._encoder.encode(self._template.render(messages, variables)))
         except LossyEncodingError:
             for index, message in enumerate(messages):  # an offset in the rendered prompt helps nobody
                 try:

@@ -142,7 +142,7 @@ def test_a_regex_is_refused_or_stays_a_regex(pattern):
 def test_masks_follow_the_byte_table_of_a_real_vocabulary(real_tokenizer):
     gemma = real_tokenizer("gemma3")
     table = TokenTable.of_model(gemma, 262_208, gemma.eos_ids)
-    mask = Grammar.gbnf("root ::= .+").compile(table).start.fork().mask()
+    mask = Grammar.gbnf("root ::= .+").compile(table).fork().mask()
     tokens = ("<table>", "<0xF0>", "\ufeff#", "<0xFF>", "<0x80>", "<start_of_turn>", "<end_of_turn>")
     assert [mask[gemma.token_to_id(token)] for token in tokens] == [True] * 3 + [False] * 4
     assert len(mask) == 262_208

@@ -169,7 +169,7 @@ def check_random_grammars(seed, count):
             continue
         count -= 1
         for _ in range(3):
-            matcher, text = grammar.compile(table).start.fork(), ""
+            matcher, text = grammar.compile(table).fork(), ""
             while len(text) < 9:
                 if rng.random() < 0.5:
                     matcher.forced_tokens()  # asking must change nothing
@@ -213,7 +213,7 @@ def test_llama_cpps_answers_through_the_masks_of_a_real_vocabulary(shared_cases,
     table = TokenTable.of_model(tokenizer, len(tokenizer), tokenizer.eos_ids)
 
     def passes(constraint, text):
-        matcher = constraint.start.fork()
+        matcher = constraint.fork()
         for token in tokenizer.encode_exactly(text):
             if not matcher.mask()[token]:
                 return False

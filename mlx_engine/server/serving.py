@@ -1,0 +1,37 @@
+"""Listens, and runs the app until a signal comes."""
+
+import asyncio
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from mlx_engine.engine import Engine
+from mlx_engine.errors import EngineError, InvalidRequestError
+from mlx_engine.server.guard import is_loopback
+
+_GOODBYE_SECONDS = 5
+
+
+def listen(host: str, port: int, has_api_key: bool) -> socket.socket:
+    if not (is_loopback(host) or has_api_key):
+        raise InvalidRequestError(f"On {host!r} others can reach the server. Set --api-key or MLX_ENGINE_API_KEY.")
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]
+        raise EngineError(f"Cannot listen on {host} port {port}: {reason}. Choose another --port or --host.") from None
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, engine: Engine) -> None:
+        settings = uvicorn.Config(
+            app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=_GOODBYE_SECONDS
+        )
+        super().__init__(settings)
+        self._engine = engine
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # First, so that replies in flight end with an error event and not a cut connection.
+        await asyncio.to_thread(self._engine.close)
+        await super().shutdown(sockets)

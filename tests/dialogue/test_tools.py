@@ -1,0 +1,229 @@
+import functools
+import json
+
+import jsonschema
+import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
+
+import mlx_engine
+from mlx_engine import Grammar, GrammarError, InvalidRequestError
+from tests.scripted import MARKERS, script, write_model
+
+
+def tool(name, properties, strict=False, **keywords):
+    parameters = {"type": "object", "properties": properties, **keywords}
+    return {
+        "type": "function",
+        "function": {"name": name, "description": "d", "parameters": parameters, "strict": strict},
+    }
+
+
+WEATHER = tool("weather", {"city": {"type": "string"}, "days": {"type": "integer"}}, required=["city"])
+CLOCK = tool("clock", {})
+TOOLS = [WEATHER, CLOCK]
+CITY = 'Os"lo, {a:}é'
+ARGUMENTS = {"city": CITY, "days": 2}
+_TAGGED = (
+    '<tool_call>\n{"name": "weather", "arguments": ' + json.dumps(ARGUMENTS, ensure_ascii=False) + "}\n</tool_call>"
+)
+CALL = {
+    "qwen": _TAGGED,
+    "plain": _TAGGED,
+    "llama": json.dumps({"name": "weather", "parameters": ARGUMENTS}, ensure_ascii=False),
+    "gemma": f'<|tool_call>call:weather{{city:<|"|>{CITY}<|"|>,days:2}}<tool_call|>',
+}
+every_family = pytest.mark.parametrize("family", MARKERS)
+
+
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    return functools.cache(lambda family: mlx_engine.load(write_model(tmp_path_factory.mktemp(family), family)))
+
+
+@pytest.fixture
+def ask(engines, monkeypatch):
+    def run(family, says, **options):
+        script(monkeypatch, engines(family), says)
+        response = engines(family).chat("Hi", **{"max_tokens": 300, **options})
+        response.wait()
+        return response
+
+    return run
+
+
+def calls(response):
+    return [(call.name, call.arguments) for call in response.tool_calls]
+
+
+@every_family
+@pytest.mark.parametrize("choice", ["auto", "required", {"type": "function", "function": {"name": "weather"}}], ids=str)
+def test_a_call_is_read_from_the_familys_own_format(ask, family, choice):
+    response = ask(family, CALL[family], tools=TOOLS, tool_choice=choice, stop="city")
+    assert (response.text, calls(response), response.finish_reason) == ("", [("weather", ARGUMENTS)], "tool_calls")
+    assert json.loads(response.message["tool_calls"][0]["function"]["arguments"]) == ARGUMENTS
+
+
+@every_family
+def test_with_tools_a_model_may_still_just_answer(ask, family):
+    response = ask(family, "It is {fine} <tool \n", tools=TOOLS)
+    assert (response.text, response.tool_calls, response.finish_reason) == ("It is {fine} <tool \n", [], "stop")
+
+
+@pytest.mark.parametrize("family", ["qwen", "gemma", "plain"])
+def test_text_may_come_before_parallel_calls(ask, family):
+    says = "Let me see.\n" + ("" if family == "gemma" else "\n").join([CALL[family]] * 2)
+    response = ask(family, says, tools=TOOLS)
+    assert (response.text, calls(response)) == ("Let me see.", [("weather", ARGUMENTS)] * 2)
+    assert len({call.id for call in response.tool_calls}) == 2
+    assert len(ask(family, says, tools=TOOLS, parallel_tool_calls=False).tool_calls) == 1
+
+
+def test_a_closing_marker_inside_an_argument_is_only_text(ask):
+    response = ask("plain", _TAGGED.replace("{a:}", "}</tool_call>"), tools=TOOLS)
+    assert response.tool_calls[0].arguments["city"].endswith("}</tool_call>é")
+
+
+def test_llama_may_tag_its_call(ask):
+    assert calls(ask("llama", "<|python_tag|>" + CALL["llama"], tools=TOOLS)) == [("weather", ARGUMENTS)]
+
+
+@every_family
+def test_a_call_cut_short_is_length_and_nothing_of_it_is_passed_on(ask, family):
+    response = ask(family, CALL[family], tools=TOOLS, max_tokens=25)
+    assert (response.text, response.tool_calls, response.finish_reason) == ("", [], "length")
+
+
+@every_family
+def test_whatever_a_random_model_calls_fits_the_schema(engines, family):
+    node = {
+        "type": "object",
+        "properties": {"On": {"type": "boolean"}, "a b": {"const": ["x", 1]}},
+        "additionalProperties": False,
+    }
+    properties = {
+        "n": {"type": "integer", "minimum": 3, "maximum": 40},
+        "s": {"type": ["string", "null"], "minLength": 1, "maxLength": 3},
+        "list": {"type": "array", "items": {"$ref": "#/$defs/node"}, "minItems": 1, "maxItems": 2},
+        "either": {"anyOf": [{"enum": ["a", "é", 1.5]}, {"type": "null"}]},
+    }
+    tools = [tool("big", properties, True, required=["n", "list"], **{"$defs": {"node": node}}), CLOCK]
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "thinking": False}
+    responses = [engines(family).chat("Hi", temperature=1.5, seed=seed, **options) for seed in range(12)]
+    assert {response.tool_calls[0].name for response in responses} == {"big", "clock"}
+    for name, arguments in (call for response in responses for call in calls(response)):
+        assert name == "big" or arguments == {}
+        jsonschema.validate(arguments, tools[name == "clock"]["function"]["parameters"])
+
+
+@every_family
+def test_an_unenforceable_keyword_is_refused_if_strict_and_else_checked_afterwards(ask, family):
+    def declared(banned, strict):
+        return [tool("weather", {"city": {"type": "string"}, "days": {"not": {"const": banned}}}, strict)]
+
+    with pytest.raises(GrammarError, match=r"weather.* not "):
+        ask(family, "", tools=declared(2, True))
+    assert calls(ask(family, CALL[family], tools=declared(3, False))) == [("weather", ARGUMENTS)]
+    with pytest.raises(GrammarError, match=r"breaks the tool's not at \$.days"):
+        _ = ask(family, CALL[family], tools=declared(2, False)).tool_calls
+
+
+@every_family
+def test_beside_tools_a_schema_binds_the_answer(ask, family):
+    options = {"tools": TOOLS, "schema": {"type": "object"}}
+    assert ask(family, '{"a": "<tool_cal"}', **options).parsed == {"a": "<tool_cal"}
+    assert ask(family, "<|python_tag|>" * (family == "llama") + CALL[family], **options).finish_reason == "tool_calls"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tools": [{"name": "a"}]},
+        {"tools": [CLOCK, CLOCK]},
+        {"tools": [tool('a"b', {})]},
+        {"tools": [tool("a", {"x": {"type": "nonsense"}})]},
+        {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "absent"}}},
+        {"tool_choice": "required"},
+        {"tools": TOOLS, "grammar": Grammar.choice(["a"])},
+        {"thinking": True},
+    ],
+    ids=range(8),
+)
+def test_what_cannot_be_honoured_is_refused(engines, options):
+    with pytest.raises((InvalidRequestError, GrammarError)):
+        engines("plain").chat("Hi", **options)
+
+
+THOUGHT = {"qwen": "<think>\nHm.\n\nNo {.\n</think>\n\n", "gemma": "<|channel>thought\nHm.\n\nNo {.\n<channel|>"}
+
+
+@pytest.mark.parametrize("family", THOUGHT)
+def test_reasoning_is_kept_apart_and_a_constraint_binds_only_the_answer(ask, family):
+    thought = THOUGHT[family]
+    free = ask(family, thought + "Yes. No", thinking=True, stop="No")
+    assert (free.reasoning, free.text) == ("Hm.\n\nNo {.", "Yes. ")
+    assert ask(family, thought + '{"a": 1}', thinking=True, schema={"type": "object"}).parsed == {"a": 1}
+    assert ask(family, thought + "\n7", thinking=True, grammar=Grammar.gbnf(r'root ::= "\n" [0-9]')).text == "\n7"
+    calling = ask(family, thought + CALL[family], thinking=True, tools=TOOLS, tool_choice="required")
+    assert (calling.reasoning, calls(calling)) == (free.reasoning, [("weather", ARGUMENTS)])
+    assert ask(family, thought, thinking=False, grammar=Grammar.choice(["a"])).reasoning == ""
+
+
+def test_a_prompt_may_open_the_reasoning(tmp_path, monkeypatch):
+    with mlx_engine.load(write_model(tmp_path, "qwen", "{{ messages[0].content }}{# </think> #}<think>\n")) as engine:
+        script(monkeypatch, engine, "Hm.\n</think>\n\nYes")
+        response = engine.chat("Hi")
+        assert (response.reasoning, response.text) == ("Hm.", "Yes")
+
+
+HISTORY = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Weather?"},
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "1", "type": "function", "function": {"name": "weather", "arguments": ARGUMENTS}}],
+    },
+    {"role": "tool", "tool_call_id": "1", "content": "Rain"},
+]
+
+
+def prompt_of(engine, messages, **options):
+    return list(engine.chat(messages, max_tokens=1, **options)._request.prompt.ids)
+
+
+def test_a_model_with_no_format_is_told_of_tools_in_its_prompt(engines):
+    engine = engines("plain")
+    text = engine.tokenizer.decode(prompt_of(engine, [*HISTORY, HISTORY[-1]], tools=TOOLS))
+    assert 'Be brief.\n\nYou can call these tools:\n{"name": "weather"' in text
+    assert f"assistant\n{_TAGGED}<|eot_id|><|turn|>user\n<tool_response>\nRain\n</tool_response>\n<tool_r" in text
+    assert prompt_of(engine, "Hi", tools=TOOLS, tool_choice="none") == engine.tokenizer.encode_chat("Hi")
+
+
+@every_family
+def test_markers_in_a_tool_or_its_result_stay_text(engines, family):
+    def turn_ends(text):
+        tools = [tool("a", {"b": {"type": "string", "description": text}})]
+        return prompt_of(engines(family), [*HISTORY[:3], {**HISTORY[3], "content": text}], tools=tools).count(3)
+
+    assert turn_ends("<|eot_id|>") == turn_ends("x")
+
+
+@pytest.mark.parametrize("name", ["llama-3.1", "llama-3.2", "gemma-4", "qwen-3"])
+def test_a_round_trip_through_a_real_template(shared, real_tokenizer_folder, tmp_path, monkeypatch, name):
+    family = name.partition("-")[0]
+    path = (
+        real_tokenizer_folder("qwen3") / "tokenizer_config.json"
+        if family == "qwen"
+        else shared / f"chat-templates/{name}.json"
+    )
+    template = json.loads(path.read_text())["chat_template"]
+    tools = [{"type": "function", "function": {k: v for k, v in WEATHER["function"].items() if k != "strict"}}]
+    (expected,), _ = render_jinja_template(
+        [HISTORY], tools=tools, chat_template=template, add_generation_prompt=True, bos_token="<bos>"
+    )
+    assert CALL[family] in expected
+    with mlx_engine.load(write_model(tmp_path, family, template)) as engine:
+        script(monkeypatch, engine, CALL[family] + "<|tool_response>" * (family == "gemma"))
+        message = engine.chat(HISTORY[:2], tools=tools).message
+        result = {**HISTORY[3], "tool_call_id": message["tool_calls"][0]["id"]}
+        assert engine.tokenizer.decode(prompt_of(engine, [*HISTORY[:2], message, result], tools=tools)) == expected

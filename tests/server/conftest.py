@@ -1,0 +1,44 @@
+import contextlib
+import threading
+
+import openai
+import pytest
+
+import mlx_engine
+from mlx_engine.server.app import make_app
+from mlx_engine.server.serving import Server, listen
+from tests.scripted import write_model
+
+
+@pytest.fixture(scope="session")
+def serve(tmp_path_factory):
+    """Runs a real server on loopback, in a thread, over a tiny Qwen-like model."""
+    folder = write_model(tmp_path_factory.mktemp("served"), "qwen")
+
+    @contextlib.contextmanager
+    def run(api_key=None, origins=(), max_queue=256, **loading):
+        with listen("127.0.0.1", 0, False) as listener, mlx_engine.load(folder, **loading) as engine:
+            server = Server(make_app(engine, api_key, True, origins, max_queue), engine)
+            server.engine, server.port = engine, listener.getsockname()[1]
+            server.url = f"http://127.0.0.1:{server.port}"
+            thread = threading.Thread(target=server.run, args=([listener],))
+            thread.start()
+            try:
+                yield server
+            finally:
+                server.should_exit = True
+                thread.join()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def server(serve):
+    with serve() as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as opened:
+        yield opened

@@ -1,0 +1,118 @@
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from mlx_engine.model import runner
+from mlx_engine.server import exchange, guard
+from tests.server.http import call, start, wait_until
+
+ENDLESS = {"prompt": [5], "logit_bias": {"1": -100, "3": -100, "315": -100}, "temperature": 1}
+QUICK = {"prompt": [5], "max_tokens": 1}
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:1"}, 200),
+        ({"Host": "[::1]:1", "Content-Type": "Application/JSON; charset=utf-8"}, 200),
+        ({"Host": "example.org"}, 403),
+        ({"Host": "127.0.0.1.example.org"}, 403),
+        ({"Host": "["}, 403),
+        ({"Content-Type": "text/plain"}, 415),
+        ({"Content-Type": "application/x-www-form-urlencoded"}, 415),
+    ],
+)
+def test_a_web_page_cannot_drive_the_server(server, headers, status):
+    assert call(server, "/v1/completions", QUICK, headers).status == status
+
+
+def test_cors_is_off_unless_an_origin_is_named(server, serve):
+    def allowed(target, origin):
+        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        return call(target, "/v1/completions", headers=headers, method="OPTIONS").getheader(
+            "Access-Control-Allow-Origin"
+        )
+
+    assert allowed(server, "http://a.example") is None
+    with serve(origins=["http://a.example"], api_key="key") as open_to_one:
+        assert [allowed(open_to_one, f"http://{name}.example") for name in "ab"] == ["http://a.example", None]
+
+
+def test_an_api_key_guards_all_but_health(serve):
+    with serve(api_key="secret") as locked:
+        keys = ["Bearer secret", "Bearer secre", "Bearer é", "secret", ""]
+        assert [call(locked, "/metrics", headers={"Authorization": key}).status for key in keys] == [200] + [401] * 4
+        assert call(locked, "/health").status == 200
+
+
+def test_a_large_body_is_a_413_with_or_without_a_length(server, monkeypatch):
+    monkeypatch.setattr(guard, "MAX_BODY_BYTES", 100)
+    assert [call(server, "/tokenize", body).status for body in (b" " * 101, iter([b" " * 60] * 2))] == [413, 413]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_is_a_429_and_a_disconnect_cancels(serve, stream):
+    with serve(max_queue=2) as small:
+        connection = start(small, "/v1/completions", {**ENDLESS, "n": 2, "stream": stream})
+        wait_until(lambda: small.engine.stats().running == 2)
+        assert call(small, "/v1/completions", QUICK).status == 429
+        connection.close()
+        wait_until(lambda: small.engine.stats().running == 0)
+        assert small.engine.stats().generated_tokens < 8000
+        assert call(small, "/v1/completions", QUICK).status == 200
+
+
+def test_a_disconnect_cancels_a_prefill(serve, monkeypatch):
+    monkeypatch.setattr(runner, "MAX_CHUNK", 2)
+    with serve() as slow:
+        connection = start(slow, "/v1/completions", {"prompt": [5] * 4000})
+        wait_until(lambda: slow.engine.stats().running)
+        connection.close()
+        wait_until(lambda: not slow.engine.stats().running)
+        assert slow.engine.stats().computed_tokens < 4000
+
+
+def test_a_reader_that_stalls_holds_up_nobody_and_is_dropped(serve, monkeypatch):
+    monkeypatch.setattr(exchange, "STALL_SECONDS", 0.2)
+    with serve() as fresh, socket.socket() as reader:
+        reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        reader.connect(("127.0.0.1", fresh.port))
+        body = json.dumps({**ENDLESS, "n": 16, "logprobs": 20, "stream": True})
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
+        reader.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        wait_until(lambda: fresh.engine.stats().running)
+        assert call(fresh, "/v1/completions", QUICK).status == 200
+        wait_until(lambda: not fresh.engine.stats().running)
+        assert fresh.engine.stats().generated_tokens < 16 * 4000
+
+
+def test_bad_addresses_are_refused_before_the_model_loads(cli, server, monkeypatch):
+    monkeypatch.delenv("MLX_ENGINE_API_KEY", raising=False)
+    in_use = cli("serve", "-m", "/no/model", "--port", server.port)
+    assert (in_use.returncode, in_use.stderr.count("\n")) == (1, 1)
+    assert "already in use" in in_use.stderr
+    assert "--api-key" in cli("serve", "-m", "/no/model", "--host", "0.0.0.0").stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_replies_with_an_error_and_exits_cleanly(server, number):
+    command = [sys.executable, "-m", "mlx_engine", "serve", "-m", server.engine.model.name, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            child = SimpleNamespace(port=int(re.search(r":(\d+)/v1", process.stderr.readline())[1]))
+            connection = start(child, "/v1/completions", {**ENDLESS, "prompt": "private words", "stream": True})
+            response = connection.getresponse()
+            time.sleep(0.05)
+            process.send_signal(number)
+            assert "error" in json.loads(response.read().split(b"data: ")[-1])
+            connection.close()
+            assert (process.wait(30), process.stderr.read()) == (0, "")
+        finally:
+            process.kill()
