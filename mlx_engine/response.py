@@ -197,6 +197,10 @@ class Response:
         return self._channel.end is not None
 
     @property
+    def is_constrained(self) -> bool:
+        return self._parse is not None
+
+    @property
     def prefill_progress(self) -> tuple[int, int]:
         """How many of the prompt's tokens have been read so far, and how many it has. Does not wait."""
         return self._channel.prefilled, len(self._request.prompt.ids)

@@ -11,7 +11,7 @@ import typer
 from mlx_engine.cli.batch_input import Job, Line, Template, read_lines
 from mlx_engine.cli.batch_output import Results
 from mlx_engine.cli.flags import ConstraintFlags, ModelFlags, SamplingFlags, check_raw
-from mlx_engine.cli.generate import describe
+from mlx_engine.cli.generate import check_constraint_met, describe
 from mlx_engine.cli.terminal import note
 from mlx_engine.errors import EngineError, InvalidRequestError
 from mlx_engine.live import LiveView
@@ -85,6 +85,7 @@ def _record(job: Job, line: Line, outcome: Response | EngineError) -> dict[str, 
     try:
         if isinstance(outcome, EngineError):
             raise outcome
+        check_constraint_met(outcome)
         record |= describe(outcome)
     except EngineError as error:
         record["error"] = f"Line {line.number}: {error}"
@@ -95,7 +96,10 @@ def _identity(
     loading: ModelFlags, sampling: SamplingFlags, constraint: ConstraintFlags, **others: Any
 ) -> dict[str, Any]:
     """The flags that change results. Those left out are absent, so that adding a flag breaks no stored run."""
-    model = {name: getattr(loading, name) for name in ("model", "revision", "tokenizer", "quantize", "dtype")}
+    model = {
+        name: getattr(loading, name)
+        for name in ("model", "revision", "tokenizer", "quantize", "dtype", "context_length")
+    }
     if loading.model and Path(loading.model).is_dir():
         model["model"] = str(Path(loading.model).resolve())
     flags = {**model, **asdict(sampling), **asdict(constraint), **others}

@@ -1,7 +1,9 @@
 """Reads a batch's JSONL input a line at a time, and turns a line into a request."""
 
+import difflib
 import hashlib
 import json
+import math
 import string
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,6 +27,7 @@ _CONSTRAINTS: dict[str, Any] = {
     "choice": Grammar.choice,
 }
 _FIELDS = ("id", "prompt", "messages", *OPTION_NAMES, *_CONSTRAINTS)
+_LONG_OPTIONS = [name for name in OPTION_NAMES if len(name) > 5]  # short ones resemble ordinary fields
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 def _parse(number: int, text: str) -> Line:
     try:
-        fields = json.loads(text.encode())
+        text.encode()
+        fields = json.loads(text, parse_float=_finite, parse_constant=_finite)
     except UnicodeEncodeError:
         return Line(number, {}, "It is not UTF-8. Save the file as UTF-8.")
     except json.JSONDecodeError as error:
@@ -56,6 +60,12 @@ def _parse(number: int, text: str) -> Line:
     except (ValueError, RecursionError) as error:
         return Line(number, {}, f"It is not JSON ({one_line(error)}).")
     return Line(number, fields) if isinstance(fields, dict) else Line(number, {}, "It is not a JSON object.")
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return number
 
 
 class Template:
@@ -113,6 +123,9 @@ class Job:
             own = {name: fields[name] for name in _FIELDS if name in fields and name not in self.template.names}
             if clash := own.keys() & {"prompt", "messages"}:
                 raise InvalidRequestError(f"--template would replace its {min(clash)!r}. Drop one of the two.")
+            for name in fields.keys() - own.keys() - self.template.names:
+                if close := difflib.get_close_matches(name, _LONG_OPTIONS, 1, 0.85):
+                    raise InvalidRequestError(f"{name!r} is neither an option nor in the template. Is it {close[0]}?")
             return own | {"prompt": self.template.fill(fields)}
         if unknown := sorted(fields.keys() - set(_FIELDS)):
             raise InvalidRequestError(f"{unknown[0]!r} is not an option. Correct it, or use it in a --template.")

@@ -17,6 +17,7 @@ from rich.console import Console
 from mlx_engine.cli.conversation import Conversation
 from mlx_engine.cli.display import answer_pieces, await_first_chunk, show_markdown, show_plain
 from mlx_engine.cli.flags import ModelFlags
+from mlx_engine.cli.generate import check_constraint_met
 from mlx_engine.cli.grammar import read_constraint
 from mlx_engine.cli.terminal import note, printable
 from mlx_engine.errors import EngineError, InvalidRequestError
@@ -36,7 +37,7 @@ _HELP = """\
 /save FILE       write the conversation as JSON
 /load FILE       continue a saved conversation
 Alt-Enter adds a line. Ctrl-C stops a reply. Ctrl-D leaves."""
-_COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL)
+_COMMAND = re.compile(r"/([A-Za-z]+)(?:\s+(.*))?", re.DOTALL)
 _SETTABLE = (*(name for name in OPTION_NAMES if name != "logprobs"), "thinking")
 _REPLY_ROOM = 1024  # tokens kept free for a reply, up to a quarter of the context
 
@@ -86,6 +87,7 @@ class Chat:
         self._engine = engine
         self._conversation = conversation
         self._options = options
+        self._unanswered: list[Message] = []  # the last request, if it failed
         self._is_styled = is_interactive and sys.stdout.isatty()
         self._commands: dict[str, Callable[[str], None]] = {
             "help": lambda _: note(_HELP),
@@ -106,8 +108,7 @@ class Chat:
                 )
             self._commands[command[1]]((command[2] or "").strip())
         elif line.strip():
-            self._conversation.ask(line)
-            self._reply()
+            self._reply(self._conversation.with_question(line))
 
     def remark(self, text: str) -> None:
         if self._is_styled:
@@ -115,11 +116,11 @@ class Chat:
         else:
             note(text)
 
-    def _reply(self) -> None:
-        messages, dropped = self._conversation.fit(self._fits)
+    def _reply(self, turns: list[Message]) -> None:
+        self._unanswered = turns
+        messages, dropped = self._conversation.fit(turns, self._fits)
         response = self._engine.chat(messages, **self._options)
-        if dropped:  # only now: a message that was refused must not cost the conversation its past
-            self._conversation.drop(dropped)
+        if dropped:
             self.remark(f"The context is full: dropped the {dropped} oldest messages.")
         pieces = answer_pieces(response)
         try:
@@ -128,7 +129,9 @@ class Chat:
         finally:
             response.cancel()
             if response.text or response.finish_reason != "cancelled":
-                self._conversation.answer(response.text)
+                self._conversation.commit(turns, response.text, dropped)
+                self._unanswered = []
+        check_constraint_met(response)
         if response.finish_reason == "length":
             self.remark(f"[cut short after {response.usage.completion_tokens} tokens]")
         if self._is_styled:
@@ -145,7 +148,10 @@ class Chat:
         speed = f", {rate:.1f}/s" if rate else ""
         return f"{usage.completion_tokens} tokens{speed}; context {used:,} of {limit:,}"
 
-    def _clear(self, _: str) -> None:
+    def _clear(self, extra: str) -> None:
+        if extra:
+            raise InvalidRequestError("/clear takes nothing after it. To send this as text, start with a space.")
+        self._unanswered = []
         self._conversation.clear()
         self.remark("The conversation is cleared.")
 
@@ -173,8 +179,7 @@ class Chat:
         self.remark("Replies are constrained." if self._options.get("grammar") else "Replies are free.")
 
     def _retry(self, _: str) -> None:
-        self._conversation.take_back_reply()
-        self._reply()
+        self._reply(self._unanswered or self._conversation.without_last_reply())
 
     def _save(self, name: str) -> None:
         self._conversation.save(_path("save", name))
@@ -182,13 +187,18 @@ class Chat:
 
     def _load(self, name: str) -> None:
         self._conversation.load(_path("load", name))
-        self.remark(f"Loaded {len(self._conversation.turns)} messages.")
+        self._unanswered = []
+        self.remark(
+            f"Loaded {len(self._conversation.turns)} messages. System message: {self._conversation.system or 'none'}"
+        )
 
 
 def _parse_value(name: str, text: str) -> Any:
     try:
         value = json.loads(text or "null")
     except ValueError:
+        if text.startswith(("[", "{", '"')):
+            raise InvalidRequestError(f"{text} is not JSON. Check its brackets and quotes.") from None
         return text
     return text if name == "stop" and isinstance(value, int | float) else value
 

@@ -21,64 +21,71 @@ class Conversation:
     def clear(self) -> None:
         self.turns, self._first_seen = [], 0
 
-    def ask(self, text: str) -> None:
+    def with_question(self, text: str) -> list[Message]:
+        """The turns, and a new one. It joins a loaded question that has no reply, since roles must alternate."""
         if self.turns and self.turns[-1]["role"] == "user":
-            self.turns.pop()  # it got no reply, and templates need the roles to alternate
-        self.turns.append({"role": "user", "content": text})
+            return [*self.turns[:-1], {"role": "user", "content": f"{self.turns[-1]['content']}\n\n{text}"}]
+        return [*self.turns, {"role": "user", "content": text}]
 
-    def answer(self, text: str) -> None:
-        self.turns.append({"role": "assistant", "content": text})
-
-    def take_back_reply(self) -> None:
-        if not any(turn["role"] == "user" for turn in self.turns):
+    def without_last_reply(self) -> list[Message]:
+        questions = [index for index, turn in enumerate(self.turns) if turn["role"] == "user"]
+        if not questions:
             raise InvalidRequestError("There is no message to retry yet.")
-        while self.turns[-1]["role"] != "user":
-            self.turns.pop()
+        return self.turns[: questions[-1] + 1]
 
-    def fit(self, fits: Callable[[list[Message]], bool]) -> tuple[list[Message], int]:
-        """The newest turns that `fits` accepts, at least the last, and how many more messages that drops."""
-        later = [i for i, turn in enumerate(self.turns) if turn["role"] == "user" and i > self._first_seen]
+    def fit(self, turns: list[Message], fits: Callable[[list[Message]], bool]) -> tuple[list[Message], int]:
+        """The newest of `turns` that `fits` accepts, at least the last, and how many more messages that drops."""
+        later = [i for i, turn in enumerate(turns) if turn["role"] == "user" and i > self._first_seen]
         start = self._first_seen
-        if later and not fits(self._messages(start)):
-            start = later[bisect.bisect_left(later[:-1], True, key=lambda i: fits(self._messages(i)))]
-        return self._messages(start), start - self._first_seen
+        if later and not fits(self._with_system(turns[start:])):
+            start = later[bisect.bisect_left(later[:-1], True, key=lambda i: fits(self._with_system(turns[i:])))]
+        return self._with_system(turns[start:]), start - self._first_seen
 
-    def drop(self, count: int) -> None:
-        self._first_seen += count
+    def commit(self, turns: list[Message], reply: str, dropped: int) -> None:
+        """Only a reply changes the conversation, so a request that fails costs it nothing."""
+        self.turns = [*turns, {"role": "assistant", "content": reply}]
+        self._first_seen += dropped
 
     def save(self, path: Path) -> None:
         """Replaces the file in one step, so that a crash leaves the old chat or the new one."""
-        if not self._messages(0):
+        if not self._with_system(self.turns):
             raise InvalidRequestError("There is nothing to save yet.")
         path = path.resolve()
-        if path.exists() and path.stat().st_size:
-            try:
-                _read(path)
-            except InvalidRequestError:
-                raise InvalidRequestError(f"{path} exists and is not a saved chat. Choose another name.") from None
+        if path.exists() and path.stat().st_size and not _holds_only_a_chat(path):
+            raise InvalidRequestError(f"{path} exists and is not a saved chat. Choose another name.")
         if not path.parent.is_dir():
             raise InvalidRequestError(f"There is no folder {path.parent}. Make it, or choose another.")
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, "chat.json")
             draft.touch(0o600)
-            draft.write_text(json.dumps({"messages": self._messages(0)}, ensure_ascii=False, indent=2) + "\n", "utf-8")
+            draft.write_text(
+                json.dumps({"messages": self._with_system(self.turns)}, ensure_ascii=False, indent=2) + "\n", "utf-8"
+            )
             draft.replace(path)
 
     def load(self, path: Path) -> None:
-        messages = _read(path)
+        messages, _ = _read(path)
         self.system = messages.pop(0)["content"] if messages[0]["role"] == "system" else None
         self.turns, self._first_seen = messages, 0
 
-    def _messages(self, start: int) -> list[Message]:
-        return ([{"role": "system", "content": self.system}] if self.system else []) + self.turns[start:]
+    def _with_system(self, turns: list[Message]) -> list[Message]:
+        return ([{"role": "system", "content": self.system}] if self.system else []) + turns
 
 
-def _read(path: Path) -> list[Message]:
+def _holds_only_a_chat(path: Path) -> bool:
     try:
-        saved = json.loads(path.read_bytes())
+        return not _read(path)[1]
+    except InvalidRequestError:
+        return False
+
+
+def _read(path: Path) -> tuple[list[Message], bool]:
+    """The messages, and whether the file holds anything else."""
+    try:
+        saved = json.loads(path.read_text("utf-8-sig"))
     except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"{path} is not JSON ({one_line(error)}).") from None
+        raise InvalidRequestError(f"{path} is not JSON in UTF-8 ({one_line(error)}).") from None
     messages = saved.get("messages") if isinstance(saved, dict) else saved
     if not isinstance(messages, list):
         raise InvalidRequestError(f'{path} must hold a list of messages, or {{"messages": [...]}}.')
-    return check_messages(messages)
+    return check_messages(messages), isinstance(saved, dict) and len(saved) > 1

@@ -36,12 +36,19 @@ def run(
         await_first_chunk(response)
         if as_json:
             print(json.dumps({"model": engine.model.name, **describe(response), "timings": asdict(response.timings)}))
-            return
-        show_plain(answer_pieces(response), exact=not sys.stdout.isatty())
-        if response.finish_reason == "length":
+        else:
+            show_plain(answer_pieces(response), exact=not sys.stdout.isatty())
+        check_constraint_met(response)
+        if response.finish_reason == "length" and not as_json:
             note(f"[cut short after {response.usage.completion_tokens} tokens]")
-        if options.get("grammar") and response.finish_reason != "stop":
-            raise GrammarError("The reply ended before its constraint did. Raise --max-tokens.")
+
+
+def check_constraint_met(response: Response) -> None:
+    if response.is_constrained and response.finish_reason == "length":
+        raise GrammarError(
+            f"The reply was cut short after {response.usage.completion_tokens} tokens, before its constraint "
+            "ended. Raise --max-tokens."
+        )
 
 
 def describe(response: Response) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Reads grammar and schema files, and `mlx-engine grammar check`."""
 
 import json
+import sys
 from pathlib import Path
 
 from mlx_engine.errors import GrammarError, locate, one_line
@@ -25,6 +26,9 @@ def read_constraint(path: Path) -> Grammar:
 
 def check_file(path: Path, text: str | None) -> None:
     grammar = read_constraint(path)
+    if text == "-":
+        text = sys.stdin.read()
+        text = text if grammar.matches(text) else text.removesuffix("\n")  # as echo and `generate` add
     if text is not None and (offset := grammar.first_mismatch(text)) is not None:
         line, column, excerpt = locate(text, offset)
         problem = f"{text[offset]!r} is not allowed here" if offset < len(text) else "the text ends too early"

@@ -124,7 +124,7 @@ def check(
     """Check a grammar, and whether a text matches it."""
     from mlx_engine.cli.grammar import check_file
 
-    check_file(file, sys.stdin.read() if text == "-" else text)
+    check_file(file, text)
 
 
 def main() -> None:

@@ -45,11 +45,13 @@ class Grammar:
     @classmethod
     def json_schema(cls, source: Schema) -> "Grammar":
         """From a JSON Schema or a pydantic model. Replies use `", "` and `": "`, and no other whitespace."""
-        model: Any = source if hasattr(source, "model_json_schema") else None
+        model: Any = source if isinstance(source, type) and hasattr(source, "model_json_schema") else None
         if model is None and not isinstance(source, Mapping | bool):
             raise GrammarError(f"A schema must be a dict or a pydantic model, not {reprlib.repr(source)}.")
+        from mlx_engine.grammar.pydantic_schema import model_schema  # pydantic is slow to import
+
         try:
-            document = model.model_json_schema() if model else source
+            document = model_schema(model) if model else source
             text = json.dumps(document, ensure_ascii=False, allow_nan=False, default=_plain_mapping)
         except (TypeError, ValueError, RuntimeError) as error:
             raise GrammarError(f"The schema cannot be written as JSON ({one_line(error)}).") from error
@@ -59,12 +61,14 @@ class Grammar:
     def regex(cls, pattern: str) -> Self:
         """From a regular expression that the whole reply must match. `\\d` is ASCII."""
         converted = regex_to_lark(_checked_text("regex", pattern), "d")
+        if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+            raise GrammarError("The regex ends in a lone backslash. Double it.")
         return cls(lark.Lark(f"start: /{converted}/" if pattern else 'start: ""'))
 
     @classmethod
     def choice(cls, strings: Iterable[str]) -> Self:
         """Exactly one of `strings`."""
-        options = list(strings) if isinstance(strings, Iterable) and not isinstance(strings, str) else []
+        options = list(strings) if isinstance(strings, Iterable) and not isinstance(strings, str | Mapping) else []
         if not options or not all(isinstance(option, str) for option in options):
             raise GrammarError(f"A choice needs a list of one or more strings, not {reprlib.repr(strings)}.")
         _checked_text("choice", "".join(options))
@@ -76,6 +80,8 @@ class Grammar:
 
     def first_mismatch(self, text: str) -> int | None:
         """The offset of the first character that does not fit, `len(text)` if it ends early, or None."""
+        if not isinstance(text, str):
+            raise GrammarError(f"Only text can match a grammar, not {reprlib.repr(text)}.")
         if any(isinstance(token.id_or_name, int) for token in self.source.tokens):
             raise GrammarError("Token ids mean nothing without a model, so text cannot be checked against them.")
         pattern = "|".join(map(re.escape, self._names)) or "(?!)"

@@ -42,9 +42,10 @@ _LARGEST_EXACT = 2**53 - 1  # llguidance holds numbers as floats
 # llguidance's formats allow the year 0, 29 February of any year and second 60, which Python cannot parse.
 _LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_REAL_DATE = f"({_YEAR}-(02-([01][0-9]|2[0-8])|(0[13-9]|1[0-2])-[0-9]{{2}})|{_LEAP_YEAR}-02-29)"
+_MONTH_AND_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+REAL_DATE = f"({_YEAR}-{_MONTH_AND_DAY}|{_LEAP_YEAR}-02-29)"
 _REAL_TIME = "[0-9]{2}:[0-9]{2}:[0-5]"
-_STRICTER = {"date": f"^{_REAL_DATE}", "time": f"^{_REAL_TIME}", "date-time": f"^{_REAL_DATE}[Tt]{_REAL_TIME}"}
+_STRICTER = {"date": f"^{REAL_DATE}", "time": f"^{_REAL_TIME}", "date-time": f"^{REAL_DATE}[Tt]{_REAL_TIME}"}
 
 
 class _Walk(NamedTuple):
@@ -67,7 +68,7 @@ def json_rule(schema: Any, closes_objects: bool = False, lenient: bool = False) 
     document = {} if prepared is True else prepared
     style = _STYLE | _NO_UNICODE_ESCAPES
     # Without \u, llguidance silently leaves such a character out of a const or a pattern.
-    if _NEEDS_UNICODE_ESCAPE.search(re.sub(r"\[\^[^\]\"]*\]", "", json.dumps(document, ensure_ascii=False))):
+    if _NEEDS_UNICODE_ESCAPE.search(re.sub(r'\[\^(?:\\.|[^\]"\\])*\]', "", json.dumps(document, ensure_ascii=False))):
         if open_objects and not lenient:
             raise GrammarError(
                 "A control character in a const, enum, pattern or property name can be enforced only if "
@@ -127,6 +128,7 @@ def _close_gaps(schema: dict[str, Any], discriminator: Any, path: str) -> None:
     if stricter := _STRICTER.get(_typed(schema.get("format", ""), str, "format", path)):
         schema["allOf"] = [*schema.get("allOf", []), {"pattern": stricter}]
     _keep_numbers_exact(schema, path)
+    _make_bounds_inclusive(schema)
     required = _typed(schema.get("required", []), list, "required", path)
     if _typed(schema.get("minProperties", 0), (int, float), "minProperties", path) > max(1, len(required)):
         raise GrammarError(f"minProperties at {path} cannot be enforced: a key could repeat. Use required.")
@@ -152,6 +154,17 @@ def _keep_numbers_exact(schema: dict[str, Any], path: str) -> None:
             schema[key] = sign * _LARGEST_EXACT  # a bound such as int64's: tighter, so replies still meet it
         elif _has_inexact_number(value):
             raise GrammarError(f"{key} at {path} has a number past 2**53, which cannot be enforced. Use a string.")
+
+
+def _make_bounds_inclusive(schema: dict[str, Any]) -> None:
+    """llguidance lets a whole number through an exclusive bound when the other bound is close."""
+    for exclusive, inclusive, sign in (("exclusiveMinimum", "minimum", 1), ("exclusiveMaximum", "maximum", -1)):
+        bound: Any = schema.get(exclusive)
+        if type(bound) in (int, float) and bound == int(bound) and schema.get("type") != "integer":
+            just_inside = bound + sign * 10.0 ** -max(0, 12 - len(str(abs(int(bound)))))
+            other = _typed(schema.get(inclusive, just_inside), (int, float), inclusive, "a number's schema")
+            schema[inclusive] = sign * max(sign * just_inside, sign * other)
+            del schema[exclusive]
 
 
 def _has_inexact_number(value: Any) -> bool:
@@ -186,6 +199,8 @@ def _check_recursion_ends(root: Any) -> None:
 def _ascii_classes(pattern: str, key: str, path: str) -> str:
     """In JSON Schema, \\d and \\w are ASCII."""
     converted = regex_to_lark(pattern, "dw")
+    # A class with every control character gets every escape from llguidance, even \" where it excludes that.
+    converted = re.sub(r"(\\.)|\[\^([-\]]?)", lambda found: found[1] or r"[^\x00" + re.escape(found[2]), converted)
     if LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema({"type": "string", "pattern": converted})):
         raise GrammarError(
             f"{key} {pattern!r} at {path} cannot be enforced. Check its syntax; look-around, "

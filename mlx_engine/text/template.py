@@ -54,6 +54,8 @@ class ChatTemplate:
         if not self.has_system_role:
             messages = fold_system(messages)
         text = self._render(messages, variables)
+        if all(message["role"] == "system" for message in messages) and messages[0]["content"].strip() not in text:
+            raise InvalidRequestError("This model takes a system message only before a user message. Add one.")
         if found := Counter(self._aliases.control_pattern.findall(text)):
             # Either a user typed these or the template assembled them, as in '<|' + role + '|>'.
             blank = self._render(_defused(messages), _defused(variables))

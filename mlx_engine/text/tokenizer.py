@@ -68,9 +68,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Plain text: no BOS, and what looks like a control token is spelt out."""
-        if not isinstance(text, str):
-            raise InvalidRequestError(f"The text must be a string, not {reprlib.repr(text)}.")
-        return self._encoder.encode(text)
+        return self._encoder.encode(_checked_text(text))
 
     def encode_exactly(self, text: str) -> list[int]:
         """Plain text in the middle of other text: no normalisation, and no first space added."""
@@ -78,7 +76,7 @@ class Tokenizer:
 
     def encode_raw(self, text: str) -> list[int]:
         """A raw prompt: control tokens are read as such, after exactly one BOS where the model uses one."""
-        return self._with_bos(self._encoder.encode(self._encoder.aliases.apply(text)))
+        return self._with_bos(self._encoder.encode(self._encoder.aliases.apply(_checked_text(text))))
 
     def encode_chat(self, messages: Messages) -> list[int]:
         """A conversation through the model's template, ending in the generation prompt."""
@@ -143,6 +141,12 @@ class Tokenizer:
         if is_used and named.get("bos_token") in self.vocabulary.ids:
             return self.vocabulary.ids[named["bos_token"]]
         return next((i for i in self._encoder.leading_ids[:1] if i not in self.eos_ids), None)
+
+
+def _checked_text(text: Any) -> str:
+    if not isinstance(text, str):
+        raise InvalidRequestError(f"The text must be a string, not {reprlib.repr(text)}.")
+    return text
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:

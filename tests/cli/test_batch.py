@@ -55,6 +55,10 @@ def test_a_template_fills_in_fields_as_plain_text(batch, engine):
     assert replies() == [expected(engine, messages)]
 
 
+def test_a_template_does_not_hide_a_misspelt_option(batch):
+    assert "max_tokens?" in batch([{"a": "b", "max_token": 1}], "--template", "{a}").stderr
+
+
 def test_a_bom_crlf_and_blank_lines_are_ordinary(batch, engine):
     assert batch('\ufeff{"prompt": "a\u2028é"}\r\n\r\n \r\n{"prompt": "b"}'.encode()).returncode == 0
     assert replies() == [expected(engine, "a\u2028é"), expected(engine, "b")]
@@ -72,6 +76,8 @@ def test_a_bom_crlf_and_blank_lines_are_ordinary(batch, engine):
         (b'{"prompt": "a", "top_p": 7}', "top_p"),
         (b'{"prompt": "a", "grammar": "root"}', "::="),
         (b'{"id": 1}', "either"),
+        (b'{"id": NaN}', "finite"),
+        (b'{"prompt": "a", "regex": "[0-9]{20}"}', "cut short"),
         (b'{"prompt": "' + b"a" * 300 + b'"}', "limit of 100"),
     ],
     ids=lambda value: value[:20],
@@ -108,6 +114,7 @@ def test_other_results_are_never_overwritten_or_mixed_in(batch, checkpoint):
     for refused in (
         batch(LINES[::-1]),
         batch(LINES[:2]),
+        batch(LINES, "--context-length", 99),
         batch(LINES, "--top-k", 3),
         batch(LINES, model=checkpoint("qwen2")),
     ):

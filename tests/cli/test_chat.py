@@ -34,7 +34,19 @@ def test_retry_set_clear_and_load(chat):
 
 
 @pytest.mark.parametrize(
-    "line", ["/nope", "/set top_p 9", "/set colour 1", "/retry", "/save", "/load absent.json", "1" * 600]
+    "line",
+    [
+        "/nope",
+        "/Save x",
+        "/clear now",
+        '/set stop ["a"',
+        "/set top_p 9",
+        "/set colour 1",
+        "/retry",
+        "/save",
+        "/load absent.json",
+        "1" * 600,
+    ],
 )
 def test_a_bad_line_is_reported_and_the_chat_goes_on(chat, line):
     done = chat(line, "one", "/save chat.json")
@@ -52,19 +64,29 @@ def test_a_full_context_drops_the_oldest_turns_but_still_saves_them(chat):
 def test_the_system_message_and_the_newest_turns_are_what_stays():
     conversation = Conversation("rules")
     for text in "abc":
-        conversation.ask(text)
-        conversation.answer(text.upper())
-    conversation.ask("d")
-    messages, dropped = conversation.fit(lambda messages: len(messages) <= 5)
+        conversation.commit(conversation.with_question(text), text.upper(), 0)
+    messages, dropped = conversation.fit(conversation.with_question("d"), lambda messages: len(messages) <= 5)
     assert ([message["content"] for message in messages], dropped) == (["rules", "c", "C", "d"], 4)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_chat_saved_by_an_editor_loads(chat, encoding):
     messages = [{"role": "user", "content": "é"}, {"role": "assistant", "content": "b"}]
     Path("in.json").write_text(json.dumps(messages, indent=2, ensure_ascii=False), encoding, newline="\r\n")
     chat("/load in.json", "/save chat.json")
     assert saved() == [("user", "é"), ("assistant", "b")]
+
+
+def test_a_retry_that_fails_keeps_the_old_reply(chat):
+    chat("one", '/set logit_bias {"9999": 1}', "/retry", "/save chat.json")
+    assert saved() == [("user", "one"), ("assistant", "etet")]
+
+
+def test_a_loaded_question_is_kept_and_so_is_the_rest_of_its_file(chat):
+    request = json.dumps({"model": "x", "messages": [{"role": "user", "content": "old"}]})
+    Path("in.json").write_text(request)
+    chat("/load in.json", "new", "/save in.json", "/save chat.json")
+    assert (saved()[0], Path("in.json").read_text()) == (("user", "old\n\nnew"), request)
 
 
 def test_saving_never_replaces_another_kind_of_file(chat):

@@ -48,10 +48,20 @@ def test_each_flag_constrains_generate(cli, checkpoint, flags, reply):
 
 
 @pytest.mark.parametrize(
-    "flags", [["--regex", "a", "--choice", "a"], ["--regex", "5{3}", "--max-tokens", 1], ["--schema", "bad.gbnf"]]
+    "flags",
+    [
+        ["--regex", "a", "--choice", "a"],
+        ["--regex", "5{3}", "--max-tokens", 1],
+        ["--regex", "5{3}", "--max-tokens", 1, "--json"],
+        ["--schema", "bad.gbnf"],
+    ],
 )
 def test_a_constraint_that_is_not_met_gives_a_failing_status(cli, checkpoint, flags):
     assert cli("generate", "Hi", "-m", checkpoint(), *flags).returncode == 1
+
+
+def test_check_takes_piped_text_with_its_final_newline(cli):
+    assert cli("grammar", "check", "seven.json", "-", stdin="[7]\r\n").returncode == 0
 
 
 def test_chat_can_change_its_grammar(cli, checkpoint):

@@ -130,7 +130,7 @@ def test_a_constraint_is_never_skipped(engine, options):
         engine.complete(PROMPT, **options)
 
 
-@pytest.mark.parametrize("pattern", ["(", "(?=a)a", r"(a)\1", r"[^\s\S]", r"\ba", "a/\nx: /b"])
+@pytest.mark.parametrize("pattern", ["(", "(?=a)a", r"(a)\1", r"[^\s\S]", r"\ba", "a\\", "a/\nx: /b"])
 def test_a_regex_is_refused_or_stays_a_regex(pattern):
     if "x:" in pattern:
         assert Grammar.regex(pattern).matches(pattern)

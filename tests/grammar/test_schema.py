@@ -1,9 +1,12 @@
 import datetime
+import decimal
 import enum
 import json
+import pathlib
 import uuid
 from typing import Annotated, Literal
 
+import pydantic
 import pytest
 from pydantic import BaseModel, Field
 
@@ -78,6 +81,31 @@ def test_what_pydantic_would_refuse_or_drop_does_not_match(change):
     grammar = Grammar.json_schema(Owner)
     assert grammar.matches(dumps(ANN))
     assert not grammar.matches(dumps(ANN | change))
+
+
+@pytest.mark.parametrize(
+    ("kind", "good", "bad"),
+    [
+        (Annotated[float, Field(gt=0, le=0.5)], 0.25, 0),
+        (Annotated[float, Field(ge=-1.5, lt=-1)], -1.25, -1),
+        (Annotated[str, Field(pattern='^[^-"\\\\]*$')], "a\nb", 'a"b'),
+        (Annotated[decimal.Decimal, Field(ge=0, decimal_places=2)], 1.25, "abc"),
+        (dict[int, bool], {"-3": True}, {"a": True}),
+        (dict[Colour, int], {"red": 1}, {"blue": 1}),
+        (dict[Literal["a", "b"], int], {"b": 1}, {"c": 1}),
+        (dict[Annotated[str, Field(pattern="^[a-z]+$")], bool], {"a": True}, {"A1": 9}),
+        (pydantic.NaiveDatetime, "2024-02-29T10:00:00", "2024-02-29T10:00:00Z"),
+        (pydantic.UUID4, str(uuid.UUID(int=7, version=4)), str(uuid.UUID(int=7))),
+        (pathlib.Path, "a/b", 1),
+        (pydantic.SecretStr, "a", 1),
+    ],
+    ids=range(12),
+)
+def test_a_field_matches_only_what_pydantic_parses(kind, good, bad):
+    grammar = Grammar.json_schema(pydantic.create_model("Holder", value=(kind, ...)))
+    assert grammar.matches(dumps({"value": good}))
+    assert grammar.parse(dumps({"value": good}))
+    assert not grammar.matches(dumps({"value": bad}))
 
 
 def test_whitespace_is_fixed():

@@ -45,6 +45,12 @@ def test_a_template_that_would_drop_the_system_message_gets_it_folded_in(tmp_pat
     assert tokenizer.decode(tokenizer.encode_chat(messages)) == "a\n\nb"
 
 
+def test_a_lone_system_message_is_not_dropped(tmp_path):
+    tokenizer = with_template(tmp_path, "{% for m in messages[1:] %}{{ messages[0].content + m.content }}{% endfor %}")
+    with pytest.raises(InvalidRequestError, match="before a user message"):
+        tokenizer.encode_chat([{"role": "system", "content": "a"}])
+
+
 def test_a_template_still_finds_markers_in_message_text(tmp_path):
     template = "{% set c = messages[0].content %}{% if '<eos>' in c %}{{ c.split('<eos>')[-1] + '<eos>' }}{% endif %}"
     tokenizer = with_template(tmp_path, template)
