@@ -8,7 +8,7 @@ from itertools import islice, takewhile
 from mlx_engine.decode.penalties import Penalties
 from mlx_engine.decode.sampling import Pick, Row
 from mlx_engine.dialogue.turn import ReplyForm
-from mlx_engine.draft.guesses import Guesser
+from mlx_engine.draft.guesses import LONGEST_DRAFT, Guesser
 from mlx_engine.errors import EngineError, GrammarError
 from mlx_engine.grammar.matcher import Matcher
 from mlx_engine.reply import Reply
@@ -111,7 +111,7 @@ class Generation(Sequence):
         if self._matcher and self._matcher.is_finished(thorough=is_full or not self._eos_ids):
             return "stop"
         if self.guesser:
-            self.guesser.observe(pick.token, self._matcher.forced_tokens() if self._matcher else ())
+            self.guesser.observe(pick.token, self._matcher.forced_tokens(LONGEST_DRAFT) if self._matcher else ())
         return "length" if is_full else None
 
     def finish(self, end: FinishReason | Exception) -> None:

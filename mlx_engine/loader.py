@@ -95,7 +95,10 @@ def load(
             runner,
             sampler,
             Limits(
-                _budget(asked_budget, device.room_for_kv(weight_bytes)), max_running, prefix_cache, runner.widest_pass
+                _budget(asked_budget, device.room_for_kv(weight_bytes)),
+                min(max_running, runner.most_sequences),
+                prefix_cache,
+                runner.widest_pass,
             ),
             layout=guesser.layout if guesser else runner.layout,
             new_kv=guesser.new_kv if guesser else lambda: runner.new_kv(KVBuffers),

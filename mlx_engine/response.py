@@ -159,18 +159,8 @@ class Response:
             self.cancel()
         self._outcome()
 
-    async def __aiter__(self) -> AsyncIterator[Chunk]:
-        channel, seen = self._channel, 0
-        try:
-            while True:
-                await channel.wait_async(seen)
-                if seen == len(channel.chunks):
-                    break
-                yield channel.chunks[seen]
-                seen += 1
-        finally:
-            self.cancel()
-        self._outcome()
+    def __aiter__(self) -> AsyncIterator[Chunk]:
+        return _AsyncReader(self, self._channel)
 
     def __await__(self) -> Generator[Any, None, Self]:
         try:
@@ -272,3 +262,31 @@ class Response:
             raise end
         assert end is not None
         return end
+
+
+class _AsyncReader:
+    """Not an async generator, whose clean-up after a `break` waits for a later turn of the event loop."""
+
+    def __init__(self, response: Response, channel: Channel) -> None:
+        self._response, self._channel, self._seen = response, channel, 0
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        try:
+            await self._channel.wait_async(self._seen)
+        except asyncio.CancelledError:
+            self._response.cancel()
+            raise
+        if self._seen == len(self._channel.chunks):
+            await self._response  # raises its failure, if it had one
+            raise StopAsyncIteration
+        self._seen += 1
+        return self._channel.chunks[self._seen - 1]
+
+    async def aclose(self) -> None:
+        self._response.cancel()
+
+    def __del__(self) -> None:
+        self._response.cancel()

@@ -88,6 +88,9 @@ class Worker:
         sampled = [slot.sequence for slot in slots if slot.samples]
         if self._drafter:
             self._drafter.fill(sampled)
+            slots = [
+                slot._replace(end=min(slot.end, slot.sequence.length + len(slot.sequence.draft))) for slot in slots
+            ]
         guesses = sum(len(generation.draft) for generation in sampled)
         reads_prompt = any(slot.start < max(slot.sequence.prompt_length, slot.sequence.length - 1) for slot in slots)
         logits, first_rows = self._forward(slots)
@@ -125,6 +128,13 @@ class Worker:
         self._publish()  # first, so that a reader who sees the end also sees the memory freed
         generation.finish(end)
 
+    def abandon(self) -> list[Generation]:
+        """Lets go of every sequence, without touching the device."""
+        generations = [*self.scheduler.running, *self.scheduler.waiting]
+        for generation in generations:
+            generation.kv = None
+        return generations
+
     def _forward(self, slots: list[Slot[Generation]]) -> tuple[mx.array | None, dict[Generation, int]]:
         """The lazy logits, and where in them each sampled sequence's rows start."""
         if not slots:
@@ -132,7 +142,6 @@ class Worker:
         segments, first_rows, width = [], {}, 0
         rows: list[int] = []
         for generation, start, end, samples in slots:
-            end = min(end, generation.length + len(generation.draft))  # a draft model's may have been cut short
             segments.append(Segment(cast(KVBuffers, generation.kv), start, end))
             width += end - start
             if samples:
@@ -170,7 +179,7 @@ class Worker:
         rows: list[Row] = []
         kept: list[int] = []
         for generation, first in first_rows.items():
-            if generation.has_ended:  # by its last token, read just now
+            if generation.kv is None:  # its last token, read just now, ended it or set it back
                 continue
             try:
                 generation.begin(speculates=self._drafter is not None)
@@ -204,6 +213,8 @@ class Worker:
         self._counts.drafted_tokens += len(draft)
         for index, pick in enumerate(picks):
             if generation.has_ended or (index and picks[index - 1].token != draft[index - 1]):
+                return
+            if not pick.is_finite and self.scheduler.distrust_prefixes(generation):
                 return
             generation.computed += index > 0
             self._counts.accepted_draft_tokens += index > 0

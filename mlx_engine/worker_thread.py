@@ -1,5 +1,6 @@
 """The thread that runs the worker, and the inbox through which other threads reach it."""
 
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlx_engine.errors import EngineError
+from mlx_engine.errors import EngineError, one_line
 from mlx_engine.generation import Generation
 from mlx_engine.stats import Stats
 from mlx_engine.worker import Parts, Worker
@@ -23,6 +24,8 @@ class WorkerThread:
         self._lock = threading.Lock()
         self._submitted = 0
         self._is_closed = False
+        self._why_closed = "The engine is closed. Read replies before closing it, or load the model again."
+        self._pid = os.getpid()
         started: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(build, started), name="mlx-engine", daemon=True)
         self._thread.start()
@@ -33,9 +36,11 @@ class WorkerThread:
             raise
 
     def submit(self, generation: Generation) -> None:
+        if os.getpid() != self._pid:
+            raise EngineError("An engine does not survive a fork. Load the model in the process that uses it.")
         with self._lock:
             if self._is_closed:
-                raise EngineError("The engine is closed. Load the model again.")
+                raise EngineError(self._why_closed)
             self._submitted += 1
             self._inbox.put((generation, False))
 
@@ -69,13 +74,22 @@ class WorkerThread:
         mx.clear_streams()
 
     def _serve(self, worker: Worker) -> None:
-        while self._take_messages(worker):
-            if not worker.is_idle:
-                worker.step()
-        for generation in [*worker.scheduler.running, *worker.scheduler.waiting]:
-            worker.end(generation, EngineError("The engine was closed before this reply ended. Read it first."))
-        stats, added = worker.published
-        self._last_published = (replace(stats, kv_cached_bytes=0), added)
+        try:
+            while self._take_messages(worker):
+                if not worker.is_idle:
+                    worker.step()
+        except BaseException as error:  # its state is unknown, but no reader may be left waiting
+            self._why_closed = f"The engine failed ({one_line(error)}). Load the model again."
+        with self._lock:
+            self._is_closed = True
+        unread = [self._inbox.get() for _ in range(self._inbox.qsize())]
+        for generation in [*worker.abandon(), *(message[0] for message in unread if message)]:
+            if not generation.has_ended:
+                generation.finish(EngineError(self._why_closed))
+        last = replace(
+            worker.published[0], running=0, waiting=0, kv_live_bytes=0, kv_cached_bytes=0, kv_sequence_bytes=()
+        )
+        self._last_published = (last, self._submitted)
 
     def _take_messages(self, worker: Worker) -> bool:
         """Takes new requests and cancellations, waiting for one when idle. False means close."""

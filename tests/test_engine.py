@@ -9,6 +9,7 @@ import pytest
 import mlx_engine
 from mlx_engine import ContextLengthError, EngineError, InvalidRequestError, UnmappedTokenError
 from mlx_engine.model.runner import Runner
+from mlx_engine.schedule.scheduler import Scheduler
 from tests import tiny
 from tests.tiny import NO_EOS
 from tests.vocabularies import added
@@ -161,6 +162,26 @@ def test_nan_logits_fail_their_request_alone(engine, folder):
         assert poisoned.stats().kv_live_bytes == 0
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_nan_does_not_reach_another_request_through_a_shared_prefix(checkpoint, tmp_path, family):
+    folder = tiny.write_checkpoint(tmp_path, family)
+    tiny.edit_weights(folder, lambda weights: weights["model.embed_tokens.weight"].__setitem__(2, mx.nan))
+    shared, options = tiny.random_ids(40), {"max_tokens": 5, "logit_bias": {**NO_EOS, 2: -100}}
+    with mlx_engine.load(folder) as poisoned, mlx_engine.load(checkpoint(family)) as clean:
+        _, good = (poisoned.complete(shared + tail, **options) for tail in ([2] + [7] * 300, [8]))
+        assert good.token_ids == clean.complete([*shared, 8], **options).token_ids
+
+
+def test_no_reader_hangs_if_the_worker_itself_fails(checkpoint, monkeypatch):
+    with mlx_engine.load(checkpoint(), max_running=2) as engine:
+        responses = [engine.complete(PROMPT, logit_bias=NO_EOS) for _ in range(3)]
+        monkeypatch.setattr(Scheduler, "remove", lambda *_, **__: 1 / 0)
+        responses[0].cancel()
+        for read in (lambda: responses[1].text, lambda: responses[2].text, lambda: engine.chat("Hi")):
+            with pytest.raises(EngineError, match="division by zero"):
+                read()
+
+
 def test_the_engine_outlives_a_pass_that_fails(engine, monkeypatch):
     expected = engine.complete(PROMPT, **SHORT).token_ids
     with monkeypatch.context() as patch:
@@ -200,6 +221,10 @@ def test_asyncio_can_stream_await_and_cancel(engine):
         streamed = [chunk.text async for chunk in engine.complete(PROMPT, **SHORT)]
         awaited = await asyncio.gather(*(engine.complete(PROMPT, **SHORT) for _ in range(3)))
         assert {response.text for response in awaited} == {"".join(streamed)}
+        left = engine.complete(PROMPT, logit_bias=NO_EOS)
+        async for _ in left:
+            break
+        assert left.finish_reason == "cancelled"
         abandoned = engine.complete(PROMPT, logit_bias=NO_EOS)
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(abandoned, 0.001)

@@ -67,10 +67,10 @@ def test_the_same_prompt_and_a_prompt_plus_its_output_are_reused(engines):
 @pytest.mark.parametrize("chunk", [16, 512])
 def test_a_prefix_shared_by_requests_queued_together_is_computed_once(checkpoint, family, chunk):
     engine, worker = restart(load_stepped(checkpoint(family))[0], {"widest_pass": lambda _: chunk})
-    prompts = [[*tiny.random_ids(100), 10 + n, *tiny.random_ids(39, seed=n)] for n in range(5)]
+    prompts = [[*tiny.random_ids(100, seed=n % 2), 10 + n, *tiny.random_ids(39, seed=n)] for n in range(5)]
     responses = [engine.complete(prompt, max_tokens=3, logit_bias=NO_EOS) for prompt in prompts]
     run_to_idle(worker)
-    assert [response.usage.cached_tokens for response in responses] == [0, 100, 100, 100, 100]
+    assert [response.usage.cached_tokens for response in responses] == [0, 0, 100, 100, 100]
 
 
 def test_a_long_prompt_can_be_resumed_from_its_middle(tmp_path, family):

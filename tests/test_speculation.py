@@ -49,6 +49,12 @@ def test_forced_text_takes_few_passes(checkpoint, kind):
     assert stats.forward_passes <= 0.3 * stats.generated_tokens
 
 
+def test_forced_text_of_any_length_is_guessed_a_little_at_a_time(checkpoint):
+    rules = [f"r{n} ::= r{n + 1} r{n + 1}" for n in range(40)]
+    grammar = Grammar.gbnf("\n".join(["root ::= r0", *rules, 'r40 ::= "12"']))
+    assert compare(checkpoint(), PROMPT, grammar=grammar, max_tokens=40).forward_passes < 15
+
+
 def test_a_stop_string_or_a_limit_inside_an_accepted_draft_ends_the_reply_there(checkpoint):
     grammar = Grammar.gbnf('root ::= "0123456789" ("ABCDEFGHIJ")?')
     assert compare(checkpoint(), PROMPT, grammar=grammar, stop="ABC", logit_bias=NO_EOS).accepted_draft_tokens > 5

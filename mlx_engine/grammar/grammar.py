@@ -63,7 +63,7 @@ class Grammar:
         converted = regex_to_lark(_checked_text("regex", pattern), "d")
         if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
             raise GrammarError("The regex ends in a lone backslash. Double it.")
-        return cls(lark.Lark(f"start: /{converted}/" if pattern else 'start: ""'))
+        return cls(lark.Lark(lark.NO_FORCING + (f"\nstart: /{converted}/" if pattern else '\nstart: ""')))
 
     @classmethod
     def choice(cls, strings: Iterable[str]) -> Self:

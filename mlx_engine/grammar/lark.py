@@ -11,7 +11,7 @@ from mlx_engine.grammar.rules import Rules, simplify
 from mlx_engine.grammar.terminals import ROOT, Lexing
 
 # Left to force text, llguidance would allow only one way of cutting it into tokens; llama.cpp allows all.
-_HEADER = '%llguidance {"no_forcing": true}'
+NO_FORCING = '%llguidance {"no_forcing": true}'
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Lark:
     tokens: tuple[TokenReference, ...] = ()
 
     @property
-    def is_translated(self) -> bool:
-        return self.text.startswith(_HEADER)
+    def allows_any_tokens(self) -> bool:
+        return self.text.startswith(NO_FORCING)
 
     def as_rule(self, name: str) -> str:
         """The text with its start renamed, to be part of a larger grammar."""
@@ -60,7 +60,7 @@ def translate(rules: Rules) -> Lark:
     lexed = list(nodes.walk(node for node in parsed if node.is_regular and lexing.is_terminal(node)))
     rule_names = {node: f"r{index}" for index, node in enumerate(parsed)}
     terminal_names = {node: f"T{index}" for index, node in enumerate(lexed)}
-    lines, tokens = [_HEADER, f"start: {rule_names[ROOT]}"], []
+    lines, tokens = [NO_FORCING, f"start: {rule_names[ROOT]}"], []
     for node, name in rule_names.items():
         if node.kind == "token":
             tokens.append(TokenReference(name, node.value[0], node.value[1], node in lexing.contested_tokens))

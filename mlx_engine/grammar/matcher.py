@@ -1,5 +1,6 @@
 """llguidance's matcher over our byte table, with its silent error states made loud."""
 
+import contextlib
 import copy
 import re
 import threading
@@ -18,6 +19,7 @@ from mlx_engine.text.tokenizer import Tokenizer
 
 _STACK_BYTES = 512 * 2**20  # address space: only the part that is used takes memory
 _MOST_FORCED_BYTES = 256
+_MOST_PIECES = 32
 _stack_size_lock = threading.Lock()
 
 
@@ -25,7 +27,7 @@ def _limits(lark: Lark) -> LLParserLimits:
     return LLParserLimits(
         max_items_in_row=50_000,
         # GBNF that had to be split into characters makes items for every token of the vocabulary.
-        step_max_items=50_000_000 if lark.is_translated else 100_000,
+        step_max_items=50_000_000 if lark.allows_any_tokens else 100_000,
         initial_lexer_fuel=10_000_000,
         step_lexer_fuel=10_000_000,
         verbose_errors=False,
@@ -57,7 +59,7 @@ class TokenTable:
     ) -> None:
         self.rows = len(table)
         self.eos_ids = [token for token in eos_ids if 0 <= token < self.rows]
-        self.encode = encode
+        self.bytes, self.encode = table, encode
         self._control_ids, self._find = control_ids, find
         # 0xFF is llguidance's mark for a control token, and is never part of UTF-8.
         tokens = [b"" if data.startswith(b"\xff") else data for data in table]
@@ -116,7 +118,8 @@ class Matcher:
 
     def __init__(self, lark: Lark, table: TokenTable) -> None:
         self._rows, self._eos_ids, self._encode = table.rows, table.eos_ids, table.encode
-        self._has_token_references = bool(lark.tokens)
+        self._bytes, self._knows_forced_text = table.bytes, not (lark.tokens or lark.allows_any_tokens)
+        self._mask: NDArray[np.bool_] | None = None
         source = lark.with_tokens(table.spell)
         self._backend = _on_deep_stack(lambda: LLMatcher(table.backend, source, log_level=0, limits=_limits(lark)))
         self._check("The constraint cannot be compiled")
@@ -138,20 +141,31 @@ class Matcher:
 
     def mask(self) -> NDArray[np.bool_]:
         """True for each row that may come next."""
-        allowed = self._next_rows()
-        allowed[self._eos_ids] = self.is_satisfied
-        if not allowed.any():
-            raise GrammarError("No token of this model can continue the constrained reply.")
-        return allowed
+        if self._mask is None:
+            allowed = self._next_rows()
+            allowed[self._eos_ids] = self.is_satisfied
+            if not allowed.any():
+                raise GrammarError("No token of this model can continue the constrained reply.")
+            self._mask = allowed
+        return self._mask
 
-    def forced_tokens(self) -> list[int]:
-        """The usual tokens of the text that must come next."""
-        if self._has_token_references:
-            return []  # asked what is forced, llguidance spells a reference out and can then not go on
-        text = self._backend.compute_ff_bytes()[:_MOST_FORCED_BYTES].decode(errors="ignore")
-        return self._encode(text) if text else []
+    def forced_tokens(self, most: int) -> list[int]:
+        """Likely tokens for the text that must come next."""
+        if self._knows_forced_text:
+            text = self._backend.compute_ff_bytes()[:_MOST_FORCED_BYTES].decode(errors="ignore")
+            return self._encode(text)[:most] if text else []
+        # Elsewhere that call would write out any length of text, and it trips over token references.
+        forced: list[int] = []
+        walker = self
+        with contextlib.suppress(GrammarError):
+            while len(forced) < most and (token := walker._longest_of_one_text()) is not None:
+                walker = walker if forced else self.fork()
+                walker.accept(token)
+                forced.append(token)
+        return forced
 
     def accept(self, token: int) -> None:
+        self._mask = None
         self._backend.consume_token(token)
         self._check("The constraint could not be followed")
 
@@ -161,9 +175,17 @@ class Matcher:
 
     def accept_prefix(self, tokens: list[int]) -> int:
         """Takes as many of `tokens` as the grammar allows, and says how many."""
+        self._mask = None
         count = self._backend.try_consume_tokens(tokens)
         self._check("The constraint could not be followed")
         return count
+
+    def _longest_of_one_text(self) -> int | None:
+        """The longest allowed token, if all the others are only shorter pieces of it."""
+        if self.is_satisfied or np.count_nonzero(self.mask()) > _MOST_PIECES:
+            return None
+        *others, longest = sorted(map(int, np.flatnonzero(self.mask())), key=lambda token: len(self._bytes[token]))
+        return longest if all(self._bytes[longest].startswith(self._bytes[other]) for other in others) else None
 
     def _next_rows(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._backend.compute_bitmask(), np.uint8)

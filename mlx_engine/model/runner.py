@@ -20,6 +20,7 @@ MAX_CHUNK = 512
 # numbers of MLP-wide and score-sized arrays that may be alive together.
 _LIVE_ACTIVATIONS = 16
 _LIVE_SCORES = 6
+_LOGIT_BYTES = 16
 
 
 class Runner:
@@ -66,6 +67,11 @@ class Runner:
         """The most prompt tokens whose scratch fits, when they attend over `context` positions."""
         token_bytes = _LIVE_ACTIVATIONS * self._activation_bytes + _LIVE_SCORES * self._score_bytes * context
         return max(1, min(MAX_CHUNK, int(self.scratch_bytes // token_bytes)))
+
+    @property
+    def most_sequences(self) -> int:
+        """As many as can have their logits, and a sort of them, in half the scratch."""
+        return max(1, self.scratch_bytes // (2 * _LOGIT_BYTES * self.rows))
 
     def forward(self, tokens: mx.array, segments: list[Segment], rows: list[int]) -> mx.array | None:
         """Submits a pass over `tokens`, and gives the lazy logits [rows, vocabulary] of those in `rows`."""

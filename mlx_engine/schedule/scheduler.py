@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Generic
 
 from mlx_engine.schedule.layout import KV, Extent, KVLayout
@@ -13,6 +14,7 @@ _CHUNK_BESIDE_DECODES = 256  # so that a long prefill slows other replies withou
 _WORTH_SHARING = 16  # tokens of common prefix that repay a step's wait or a snapshot
 _WORTH_SPLITTING = 128
 _FIRST_INTERVAL = 1024
+_FOLLOWERS_SEEN = 32
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,19 @@ class Scheduler(Generic[S]):
         kv = self._release(sequence)
         if keep_prefix:
             self.prefixes.add(Prefix(sequence.tokens[:computed], kv), turn_end or 0)
+
+    def distrust_prefixes(self, sequence: S) -> bool:
+        """NaN spreads backwards within a chunk, so it may have come from another request's prefix.
+
+        Forgets them all, and says whether `sequence` had used one and so starts again without.
+        """
+        self.prefixes.shrink_to(0)
+        if not sequence.has_borrowed:
+            return False
+        sequence.has_borrowed, sequence.may_borrow = False, False
+        if sequence.kv is not None:
+            self._preempt(sequence)
+        return True
 
     def plan(self) -> list[Slot[S]]:
         """The next pass, with buffers made ready for it: decodes first, then prompts in order."""
@@ -106,6 +121,7 @@ class Scheduler(Generic[S]):
             elif self.running[-1] is not sequence:
                 self._preempt(self.running[-1])
             else:
+                sequence.draft = []
                 return None
         del sequence.draft[max(0, start + count - sequence.length) :]
         return Slot(sequence, start, start + count, start + count >= sequence.length)
@@ -118,7 +134,7 @@ class Scheduler(Generic[S]):
         if self.running and not self._has_room_for(sequence):
             return False
         kv, resumed, branch = None, 0, 0
-        if self._limits.prefix_cache:
+        if self._limits.prefix_cache and sequence.may_borrow:
             if (found := self._find_prefix(sequence)) is None:
                 return False
             kv, resumed, branch = found
@@ -127,6 +143,7 @@ class Scheduler(Generic[S]):
         del self.waiting[sequence]
         self.running.append(sequence)
         sequence.kv, sequence.computed = kv, resumed
+        sequence.has_borrowed |= resumed > 0
         if sequence.cached_tokens is None:
             sequence.cached_tokens = resumed
         # This may evict the source, whose buffers are then freed one by one as they are copied.
@@ -157,11 +174,11 @@ class Scheduler(Generic[S]):
             branch = max(branch, usable)
             if not isinstance(source, Prefix) and source.computed < usable:
                 coming, usable = max(coming, usable), source.computed
-            if usable > resumed and usable >= self._layout.earliest_resume(source.kv.extent):
+            if usable >= max(1, resumed) and usable >= self._layout.earliest_resume(source.kv.extent):
                 best, resumed = source, usable
         if coming >= resumed + _WORTH_SHARING:
             return None
-        if isinstance(best, Prefix):
+        if isinstance(best, Prefix) and 2 * resumed >= len(best.tokens):  # not for sharing a mere header
             self.prefixes.touch(best)
         return best.kv.share() if best and best.kv else None, resumed, branch
 
@@ -170,8 +187,8 @@ class Scheduler(Generic[S]):
         prompt = sequence.request.prompt
         marks = {prompt.system_end or 0, prompt.turn_end or sequence.prompt_length - 1}
         marks.update(_FIRST_INTERVAL << n for n in range((sequence.prompt_length // _FIRST_INTERVAL).bit_length()))
-        follower = next(iter(self.waiting), None)
-        branches = (branch, common_length(follower.tokens, sequence.tokens) if follower else 0)
+        followers = islice(self.waiting, _FOLLOWERS_SEEN)
+        branches = (branch, *(common_length(follower.tokens, sequence.tokens) for follower in followers))
         marks.update(min(mark, sequence.length - 1) for mark in branches if mark >= sequence.computed + _WORTH_SHARING)
         return tuple(sorted(mark for mark in marks if mark >= max(1, self._layout.earliest_resume(extent))))
 

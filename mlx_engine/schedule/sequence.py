@@ -10,7 +10,19 @@ from mlx_engine.schedule.layout import KV
 class Sequence:
     """Prefill is many uncomputed tokens, decoding is one, and speculation is one and a draft."""
 
-    __slots__ = ("cached_tokens", "computed", "draft", "kv", "marks", "prompt_length", "request", "tokens", "unread")
+    __slots__ = (
+        "cached_tokens",
+        "computed",
+        "draft",
+        "has_borrowed",
+        "kv",
+        "marks",
+        "may_borrow",
+        "prompt_length",
+        "request",
+        "tokens",
+        "unread",
+    )
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -21,6 +33,7 @@ class Sequence:
         self.computed = 0
         self.kv: KV | None = None  # only while it runs
         self.cached_tokens: int | None = None  # set when it first runs
+        self.may_borrow, self.has_borrowed = True, False  # a prefix that another sequence computed
         self.marks: tuple[int, ...] = ()  # positions to snapshot before the window drops them
 
     @property

@@ -172,7 +172,7 @@ def check_random_grammars(seed, count):
             matcher, text = grammar.compile(table).fork(), ""
             while len(text) < 9:
                 if rng.random() < 0.5:
-                    matcher.forced_tokens()  # asking must change nothing
+                    matcher.forced_tokens(4)  # asking must change nothing
                 is_match = recognise(rules, text)[0]
                 allowed = [recognise(rules, text + word)[1] for word in words]
                 assert grammar.matches(text) == is_match, (source, text)

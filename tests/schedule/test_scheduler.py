@@ -116,6 +116,14 @@ def test_a_prefix_is_reused_even_when_the_budget_holds_only_one_copy():
     assert again.cached_tokens == 30
 
 
+def test_sharing_a_first_token_does_not_keep_a_stale_prefix_alive():
+    harness = Harness(budget=9 * 20, prefix_cache=True)
+    for n in (*range(13), 7):
+        last = harness.add([99] + [n] * 19, 1)
+        harness.drain()
+    assert last.cached_tokens == 19
+
+
 def test_the_number_of_cached_prefixes_is_bounded():
     harness = Harness(prefix_cache=True)
     for n in range(MAX_ENTRIES + 20):
