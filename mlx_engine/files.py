@@ -1,15 +1,16 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub, and reads its JSON."""
 
+import contextlib
 import json
 import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 
 from mlx_engine.errors import ModelLoadError, one_line
@@ -25,6 +26,7 @@ _METADATA = [
 ]
 _WEIGHTS = "model*.safetensors"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_FILE = re.compile(rf"({_HUB_ID.pattern})/((?:\w[\w.-]*/)*\w[\w.-]*\.\w+)")
 _SHARD = re.compile(r"model-([0-9]+)-of-([0-9]{1,5})\.safetensors")
 
 
@@ -35,20 +37,41 @@ class ModelFiles:
     name: str
     folder: Path
     from_hub: bool = False
+    file: str | None = None  # where the source names one file in the folder, as for llama2.c
 
     @classmethod
-    def locate(cls, source: str | os.PathLike[str], revision: str | None = None, needs: str = "config.json") -> Self:
+    def locate(
+        cls,
+        source: str | os.PathLike[str],
+        revision: str | None = None,
+        needs: str = "config.json",
+        downloads_file: bool = True,
+    ) -> Self:
         name = os.fspath(source)
-        path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises on an unknown user
-        if name and os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on an over-long name
+        # os.path, because Path raises on an unknown user or an over-long name.
+        path = Path(os.path.expanduser(name))  # noqa: PTH111
+        if name and os.path.exists(path):  # noqa: PTH110
             if revision is not None:
-                raise ModelLoadError(f"{name} is a folder, so it has no revision {revision!r}. Leave it out.")
-            return cls(name, path)
-        if isinstance(source, str) and _HUB_ID.fullmatch(name):
-            return cls(name, _snapshot(name, revision, _METADATA, lambda at: (at / needs).exists()), True)
+                raise ModelLoadError(f"{name} is local, so it has no revision {revision!r}. Leave it out.")
+            if path.is_dir() or path.is_file():
+                return cls(name, path) if path.is_dir() else cls(name, path.parent, file=path.name)
+        elif isinstance(source, str) and _HUB_ID.fullmatch(name):
+            folder = _snapshot(
+                name, revision, _METADATA, lambda at: any((at / n).exists() for n in (needs, "tokenizer.model"))
+            )
+            if not (folder / "tokenizer.json").exists() and (folder / "config.json").exists():
+                _snapshot(name, folder.name, ["tokenizer.model"], lambda at: (at / "tokenizer.model").exists())
+            return cls(name, folder, from_hub=True)
+        elif isinstance(source, str) and (parts := _HUB_FILE.fullmatch(name)):
+            path = _hub_file(parts[1], parts[2], revision, downloads_file)
+            return cls(name, path.parent, file=path.name)
         raise ModelLoadError(
-            f"There is no folder {name!r}. Give the folder that holds {needs}, or a Hub id (owner/name)."
+            f"There is no folder or file {name!r}. Give the folder that holds {needs}, or a Hub id (owner/name)."
         )
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.file) or not _missing_weights(self.folder)
 
     def read_text(self, filename: str) -> str:
         try:
@@ -98,8 +121,33 @@ class ModelFiles:
         return names
 
     def damaged(self, filename: str, cause: Exception) -> ModelLoadError:
+        if kind := foreign_format(self.folder / filename):
+            return ModelLoadError(f"{self.folder / filename} is {kind}")
         cure = f"Run `hf download {self.name} --force-download`" if self.from_hub else "Download it again"
         return ModelLoadError(f"{self.folder / filename} is truncated or damaged ({one_line(cause)}). {cure}.")
+
+
+def foreign_format(path: Path) -> str | None:
+    """What a file is and what to do, if it is of a kind that people give by mistake."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        head = file.read(32)
+        if head.startswith(b"version https://git-lfs"):
+            return "a Git LFS pointer, not the file itself. Run `git lfs pull`."
+        if head.startswith(b"GGUF"):
+            return "a GGUF file, which is for llama.cpp. Use the model's MLX or safetensors version."
+        if head.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")):
+            return "a PyTorch file, which could run code. Convert it to safetensors, or with llama2.c's export.py."
+    return None
+
+
+def _hub_file(repo: str, filename: str, revision: str | None, downloads: bool) -> Path:
+    if not downloads and not isinstance(try_to_load_from_cache(repo, filename, revision=revision), str):
+        raise ModelLoadError(f"A llama2.c file holds its own config. Fetch it first: hf download {repo} {filename}")
+    beside = str(PurePosixPath(filename).with_name("tokenizer.bin"))
+    path = _snapshot(repo, revision, [filename, beside], lambda at: (at / filename).exists()) / filename
+    if not path.exists():
+        raise ModelLoadError(f"{repo} has no file {filename}. Check the spelling.")
+    return path
 
 
 def _missing_weights(folder: Path) -> str | None:

@@ -1,21 +1,19 @@
 """`load`: checks what it can from the small files, then starts a worker on the weights."""
 
 import logging
-import os
 from typing import Any, Literal
 
 from mlx_engine.decode.sampling import Sampler
 from mlx_engine.device import Device
 from mlx_engine.drafter import Drafter
 from mlx_engine.engine import Engine, ModelInfo
-from mlx_engine.errors import InvalidRequestError, MemoryBudgetError, ModelLoadError, VocabularyMismatchError
-from mlx_engine.files import ModelFiles
-from mlx_engine.model.config import Architecture
+from mlx_engine.errors import InvalidRequestError, MemoryBudgetError, VocabularyMismatchError
+from mlx_engine.model.checkpoint import Checkpoint, Source
 from mlx_engine.model.draft_model import DraftModel
 from mlx_engine.model.kv import KVBuffers
-from mlx_engine.model.loading import Checkpoint, load_network
+from mlx_engine.model.loading import load_network
 from mlx_engine.model.runner import Runner
-from mlx_engine.request import check_number, model_defaults
+from mlx_engine.request import check_number
 from mlx_engine.schedule.scheduler import Limits
 from mlx_engine.sizes import format_size, parse_size
 from mlx_engine.text.tokenizer import Tokenizer
@@ -26,10 +24,10 @@ _log = logging.getLogger("mlx_engine")
 
 
 def load(
-    model: str | os.PathLike[str] | None = None,
+    model: Source | None = None,
     *,
     revision: str | None = None,
-    tokenizer: str | os.PathLike[str] | Tokenizer | None = None,
+    tokenizer: Source | Tokenizer | None = None,
     quantize: int | None = None,
     dtype: Literal["float32", "bfloat16", "float16"] | None = None,
     context_length: int | None = None,
@@ -37,15 +35,15 @@ def load(
     max_running: int = 16,
     prefix_cache: bool = True,
     speculate: bool = True,
-    draft_model: str | os.PathLike[str] | None = None,
+    draft_model: Source | None = None,
     wire_memory: bool = False,
 ) -> Engine:
-    """Loads a model from a Hub id or a folder. Close the engine, or use it in a `with`, to free it.
+    """Loads a model from a Hub id, a folder or a llama2.c file. Close the engine, or use it in a `with`, to free it.
 
     Args:
         model: By default Llama 3.2 3B at 4 bits on a GPU, and SmolLM2-135M on the CPU.
         revision: A branch, tag or commit on the Hub.
-        tokenizer: A Hub id, folder or Tokenizer to use in place of the model's own.
+        tokenizer: A Hub id, folder, file or Tokenizer to use in place of the model's own.
         quantize: Bits to quantise a full-precision checkpoint to while it loads.
         dtype: Of activations and KV. By default the checkpoint's on a GPU, and float32 on the CPU.
         context_length: A lower limit than the model's on a prompt and its reply together.
@@ -67,21 +65,15 @@ def load(
         model = device.default_model
         _log.warning("No model given: using %s, the default on a %s.", model, "GPU" if device.is_gpu else "CPU")
 
-    files = ModelFiles.locate(model, revision)
-    architecture = Architecture.read(files.name, files.read_json("config.json"))
+    checkpoint = Checkpoint.open(model, revision)
+    architecture = checkpoint.architecture
     longest = architecture.context_length
     context = longest if context_length is None else check_number("context_length", context_length, int, 2, longest)
-    if not isinstance(tokenizer, Tokenizer):
-        tokenizer = Tokenizer(files) if tokenizer is None else Tokenizer.load(tokenizer)
-    padding = tokenizer.vocabulary.rows_without_tokens(architecture.rows)
-    generation_config = files.read_json("generation_config.json", optional=True)
-    try:
-        defaults = model_defaults(generation_config)
-    except InvalidRequestError as error:
-        raise ModelLoadError(f"In the generation_config.json of {files.name}, {error}") from None
-    eos_ids = tokenizer.eos_ids | _declared_eos(architecture.raw, architecture.text, generation_config)
-    draft = None if draft_model is None else _find_draft(draft_model, tokenizer)
-    checkpoint = Checkpoint.fetch(files, architecture)
+    tokenizer = checkpoint.open_tokenizer(tokenizer)
+    padding = checkpoint.padding_rows(tokenizer)
+    eos_ids, defaults = checkpoint.eos_ids(tokenizer), checkpoint.sampling_defaults()
+    draft = None if draft_model is None else _open_draft(draft_model, tokenizer)
+    checkpoint.fetch_weights()  # on this thread, where Ctrl-C can stop a download
 
     def build() -> Parts:
         device.prepare(wire_memory)
@@ -107,32 +99,26 @@ def load(
         )
 
     thread = WorkerThread(build)
-    info = ModelInfo(files.name, architecture.family, architecture.rows, context, eos_ids, defaults)
+    info = ModelInfo(checkpoint.files.name, architecture.family, architecture.rows, context, eos_ids, defaults)
     return Engine(info, tokenizer, thread, finds_branches=prefix_cache and thread.layout.window is not None)
 
 
-def _find_draft(source: str | os.PathLike[str], tokenizer: Tokenizer) -> Checkpoint:
-    files = ModelFiles.locate(source)
-    architecture = Architecture.read(files.name, files.read_json("config.json"))
-    own = Tokenizer(files).vocabulary
-    if own.tokens != tokenizer.vocabulary.tokens:
+def _open_draft(source: Source, tokenizer: Tokenizer) -> Checkpoint:
+    draft = Checkpoint.open(source)
+    own = draft.open_tokenizer()
+    if own.vocabulary.tokens != tokenizer.vocabulary.tokens:
         raise VocabularyMismatchError(
-            f"The draft model {files.name} has another vocabulary ({len(own)} entries) than the model "
+            f"The draft model {draft.files.name} has another vocabulary ({len(own)} entries) than the model "
             f"({len(tokenizer)}). Choose a smaller model of the same family."
         )
-    own.rows_without_tokens(architecture.rows)
-    return Checkpoint.fetch(files, architecture)
+    draft.padding_rows(own)
+    draft.fetch_weights()
+    return draft
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if value is not None and (value not in choices or type(value) is not type(choices[0])):
         raise InvalidRequestError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
-
-
-def _declared_eos(*configs: dict[str, Any]) -> set[int]:
-    values = [config.get("eos_token_id") for config in configs]
-    flat = [entry for value in values for entry in (value if isinstance(value, list) else [value])]
-    return {entry for entry in flat if isinstance(entry, int)}
 
 
 def _budget(asked: int | None, room: int) -> int:

@@ -11,6 +11,7 @@ from huggingface_hub import constants
 import mlx_engine
 from mlx_engine import ModelLoadError, Tokenizer
 from tests import tiny
+from tests.llama2c_files import write_pair
 
 COMMIT = "a" * 40
 
@@ -113,3 +114,21 @@ def test_offline_and_not_cached_says_so(hub, monkeypatch, is_partly_cached):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelLoadError, match="not fully cached"):
         mlx_engine.load("acme/tiny")
+
+
+def test_a_llama2c_file_on_the_hub_brings_its_tokenizer(hub, tmp_path_factory):
+    path = write_pair(tmp_path_factory.mktemp("story"))
+    hub.files = {each.name: each.read_bytes() for each in path.parent.iterdir()} | {"other.bin": b""}
+    with mlx_engine.load("acme/tiny/model.bin") as engine:
+        assert engine.complete("ab", max_tokens=1).usage.prompt_tokens == 2
+    assert downloaded(hub) == {"model.bin", "tokenizer.bin"}
+    with pytest.raises(ModelLoadError, match=r"has no file absent\.bin"):
+        mlx_engine.load("acme/tiny/absent.bin")
+
+
+def test_inspect_fetches_no_weights_and_models_lists_what_is_whole(hub, cli):
+    assert cli("inspect", "-m", "acme/tiny").returncode == 0
+    assert "model.safetensors" not in downloaded(hub)
+    assert json.loads(cli("models", "--json").stdout) == []
+    mlx_engine.load("acme/tiny").close()
+    assert cli("models").stdout.splitlines()[1].split()[:2] == ["acme/tiny", "llama"]

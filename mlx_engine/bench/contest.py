@@ -18,6 +18,7 @@ from mlx_lm.utils import load_model
 from mlx_engine.bench.synthetic import write_byte_tokenizer, write_random_model
 from mlx_engine.device import Device
 from mlx_engine.engine import Engine
+from mlx_engine.errors import InvalidRequestError
 from mlx_engine.files import ModelFiles
 from mlx_engine.loader import load
 
@@ -129,6 +130,8 @@ class Arena:
     @cached_property
     def folder(self) -> Path:
         files = ModelFiles.locate(self.name)
+        if files.file:
+            raise InvalidRequestError("mlx-lm cannot read a llama2.c file, so there is nothing to compare with.")
         files.weights()
         return files.folder
 

@@ -9,7 +9,8 @@ import mlx.core as mx
 import tokenizers
 from mlx import nn
 from mlx.utils import tree_flatten, tree_unflatten
-from mlx_lm.utils import _get_classes
+
+from mlx_engine.model.upstream import model_classes
 
 _TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}<|eot_id|>"
@@ -37,7 +38,7 @@ def write_random_model(
     folder: Path, config: dict[str, Any], dtype: str = "float32", quantization: dict[str, Any] | None = None
 ) -> None:
     """`quantization` is mlx-lm's config entry: bits, group_size, mode, and exceptions by module path."""
-    model_class, args_class = _get_classes(config)
+    model_class, args_class = model_classes(config)
     model = model_class(args_class.from_dict(copy.deepcopy(config)))
     shapes = [(name, weight.shape) for name, weight in tree_flatten(model.parameters())]
     weights = [(name, _random(name, shape, mx.random.key(i))) for i, (name, shape) in enumerate(shapes)]

@@ -113,7 +113,7 @@ class Job:
             options["grammar"] = _constraint(kind, json.dumps(fields[kind]))
         if len(fields.keys() & {"prompt", "messages"}) != 1:
             raise InvalidRequestError('It needs either "prompt" or "messages". For other fields, use --template.')
-        if self.raw:
+        if self.raw or ("prompt" in fields and not (engine.tokenizer.chat_template_source or self.system)):
             return engine.complete(fields["prompt"], **options)
         return engine.chat(self._messages(fields), **options)
 

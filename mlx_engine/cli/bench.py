@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
 from mlx_engine.bench.contest import Arena
 from mlx_engine.bench.load import load_server
 from mlx_engine.bench.suite import GROUPS, describe_machine
-from mlx_engine.cli.terminal import note, printable
+from mlx_engine.cli.terminal import note, print_table, printable
 from mlx_engine.errors import InvalidRequestError
 
 
@@ -31,12 +29,7 @@ def run(model: str | None, mask_tokenizer: str, only: list[str], repeats: int, a
         print(json.dumps({"machine": machine, "repeats": repeats, "rows": rows}, indent=2))
         return
     print(printable(", ".join(f"{key}: {value}" for key, value in machine.items())))
-    table = Table("Work", "Ours", "Baseline", "Unit", "Median (range)", "Target", box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*_cells(row))
-    console = Console(markup=False, highlight=False)
-    console.width = console.width if console.is_terminal else 160
-    console.print(table)
+    print_table(["Work", "Ours", "Baseline", "Unit", "Median (range)", "Target"], list(map(_cells, rows)))
 
 
 def run_against(url: str, model: str, api_key: str | None, requests: int, as_json: bool) -> None:

@@ -17,9 +17,14 @@ if TYPE_CHECKING:
 
 Model = Annotated[
     str | None,
-    Option("--model", "-m", help="A Hub id or a folder. Default: Llama 3.2 3B on a GPU, SmolLM2-135M on the CPU."),
+    Option(
+        "--model",
+        "-m",
+        help="A Hub id, folder or llama2.c file. Default: Llama 3.2 3B on a GPU, SmolLM2-135M on the CPU.",
+    ),
 ]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
+TokenizerSource = Annotated[str | None, Option(help="A Hub id, folder or file, in place of the model's own.")]
 System = Annotated[str | None, Option(help="A system message.")]
 Raw = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -29,7 +34,7 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 class ModelFlags:
     model: Model = None
     revision: Revision = None
-    tokenizer: Annotated[str | None, Option(help="A Hub id or folder, in place of the model's own.")] = None
+    tokenizer: TokenizerSource = None
     quantize: Annotated[int | None, Option(help="Bits to quantise a full-precision model to.")] = None
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None
     context_length: Annotated[int | None, Option(help="A lower limit than the model's.")] = None

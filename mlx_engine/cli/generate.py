@@ -27,12 +27,16 @@ def run(
     if options["logprobs"] is not None and not as_json:
         raise InvalidRequestError("--logprobs are printed only with --json. Add it.")
     text = _read_prompt(prompt)
-    if not text:
-        raise InvalidRequestError("The prompt is empty. Give it as an argument, or pipe it in.")
     with loading.load() as engine:
-        messages = [{"role": "system", "content": system}] if system else []
-        messages.append({"role": "user", "content": text})
-        response = engine.complete(text, **options) if raw else engine.chat(messages, **options)
+        tokenizer = engine.tokenizer
+        is_raw = raw or not (tokenizer.chat_template_source or system or "thinking" in options)
+        if not text and (tokenizer.chat_template_source or tokenizer.bos_id is None):
+            raise InvalidRequestError("The prompt is empty. Give it as an argument, or pipe it in.")
+        if is_raw:
+            response = engine.complete(text or tokenizer.encode_raw(""), **options)
+        else:
+            messages = [{"role": "system", "content": system}] if system else []
+            response = engine.chat([*messages, {"role": "user", "content": text}], **options)
         await_first_chunk(response)
         if as_json:
             print(json.dumps({"model": engine.model.name, **describe(response), "timings": asdict(response.timings)}))

@@ -10,7 +10,18 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from mlx_engine.cli.flags import ConstraintFlags, Json, Model, ModelFlags, Raw, SamplingFlags, System, with_flag_groups
+from mlx_engine.cli.flags import (
+    ConstraintFlags,
+    Json,
+    Model,
+    ModelFlags,
+    Raw,
+    Revision,
+    SamplingFlags,
+    System,
+    TokenizerSource,
+    with_flag_groups,
+)
 from mlx_engine.cli.terminal import note
 from mlx_engine.errors import EngineError, InvalidRequestError
 
@@ -88,6 +99,29 @@ def serve(
     from mlx_engine.cli.serve import run
 
     run(loading, host, port, api_key, allow_origin or [], max_queue)
+
+
+@app.command()
+def inspect(
+    model: Model = None,
+    revision: Revision = None,
+    tokenizer: TokenizerSource = None,
+    text: Annotated[str | None, Option(help="Show this text's tokens.")] = None,
+    ids: Annotated[str | None, Option(help='Show these ids\' tokens: "1, 2, 3".')] = None,
+    as_json: Json = False,
+) -> None:
+    """Describe a model and audit its tokenizer, without its weights."""
+    from mlx_engine.cli.inspect import inspect_model
+
+    inspect_model(model, revision, tokenizer, text, ids, as_json)
+
+
+@app.command()
+def models(as_json: Json = False) -> None:
+    """List the supported models in the local Hub cache."""
+    from mlx_engine.cli.inspect import list_models
+
+    list_models(as_json)
 
 
 @app.command()

@@ -17,3 +17,18 @@ def printable(text: str) -> str:
 def note(text: str) -> None:
     """A line for the person at the terminal. Results go to stdout; all else comes here."""
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_table(header: list[str] | None, rows: list[list[str]]) -> None:
+    """Wraps to fit a terminal, but never cuts a cell short, and keeps a row on one line in a pipe."""
+    from rich.console import Console  # slow to import, and `--help` comes through this module
+    from rich.table import Column, Table
+
+    columns = [Column(title, overflow="fold") for title in header or [""] * len(rows[0])]
+    table = Table(*columns, box=None, pad_edge=False, show_header=header is not None)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))

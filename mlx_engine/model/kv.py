@@ -2,10 +2,12 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import mlx.core as mx
 
+from mlx_engine.model.config import Architecture
+from mlx_engine.schedule import layout
 from mlx_engine.schedule.layout import Extent
 
 # While a buffer is copied it exists twice, so large copies are finished a few buffers at a time.
@@ -17,6 +19,26 @@ class BufferShape:
     heads: int
     head_size: int
     slides: bool
+
+
+def head_size(attention: Any) -> int:
+    return int(attention.q_proj.weight.shape[0] // attention.n_heads)
+
+
+def buffer_shapes(layers: list[Any], architecture: Architecture) -> list[BufferShape]:
+    """One for each of mlx-lm's layers that has keys and values of its own."""
+    return [
+        BufferShape(layer.self_attn.n_kv_heads, head_size(layer.self_attn), spec.window is not None)
+        for index, (layer, spec) in enumerate(zip(layers, architecture.layers, strict=True))
+        if spec.kv_source == index
+    ]
+
+
+def layout_of(shapes: list[BufferShape], dtype: mx.Dtype, window: int | None) -> layout.KVLayout:
+    def position_bytes(slides: bool) -> int:
+        return 2 * dtype.size * sum(shape.heads * shape.head_size for shape in shapes if shape.slides == slides)
+
+    return layout.KVLayout(position_bytes(False), position_bytes(True), window, layout.BLOCK)
 
 
 class KVBuffers:

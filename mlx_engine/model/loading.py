@@ -1,7 +1,9 @@
 """Builds a network from its files: quantised and cast as asked, and sized before any weight is read."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, cast
 
 import mlx.core as mx
 from mlx import nn
@@ -9,25 +11,12 @@ from mlx.utils import tree_flatten
 
 from mlx_engine.device import Device
 from mlx_engine.errors import ModelLoadError, one_line
-from mlx_engine.files import ModelFiles
-from mlx_engine.model.config import Architecture
-from mlx_engine.model.upstream import load_model
+from mlx_engine.model.checkpoint import Checkpoint
+from mlx_engine.model.llama2c import Llama2cFile
+from mlx_engine.model.upstream import load_model, model_classes
 from mlx_engine.sizes import format_size
 
 _READ_AT_ONCE = 64 * 10**6
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """Weights that are on disk and whole."""
-
-    files: ModelFiles
-    architecture: Architecture
-    has_head: bool
-
-    @classmethod
-    def fetch(cls, files: ModelFiles, architecture: Architecture) -> Self:
-        return cls(files, architecture, any(name.endswith("lm_head.weight") for name in files.weights()))
 
 
 @dataclass(frozen=True)
@@ -40,29 +29,70 @@ class Network:
 def load_network(
     checkpoint: Checkpoint, device: Device, quantize: int | None, dtype: str | None, bytes_in_use: int = 0
 ) -> Network:
-    files, architecture = checkpoint.files, checkpoint.architecture
-    try:
-        model, _ = load_model(files.folder, lazy=True, model_config=architecture.for_mlx_lm(checkpoint.has_head))
-    except Exception as error:  # mlx-lm has no error types of its own
-        raise ModelLoadError(
-            f"{files.name} cannot be loaded as {architecture.family} ({one_line(error)}). Check that "
-            "config.json belongs to these weights, and that they are full-precision or MLX-quantised."
-        ) from error
-    model = getattr(model, "language_model", model)
+    files = checkpoint.files
+    model = skeleton(checkpoint, checkpoint.has_head) if checkpoint.llama2c else _lazy_model(checkpoint)
     if quantize is not None:
         _quantize(files.name, model, quantize)
     dtype = dtype or device.default_dtype
     # One dtype throughout: a stray float32 norm would silently widen every later activation and the KV.
     model.set_dtype(getattr(mx, dtype) if dtype else _stored_dtype(model), _is_activation_dtype)
-    weights = [weight for _, weight in tree_flatten(model.parameters())]
-    weight_bytes = sum(weight.nbytes for weight in weights)
-    if device.room_for_kv(bytes_in_use + weight_bytes) <= 0:
+    size = weight_bytes(model)
+    if device.room_for_kv(bytes_in_use + size) <= 0:
         raise ModelLoadError(
-            f"{files.name} needs {format_size(weight_bytes)} for its weights, and this machine has room for "
+            f"{files.name} needs {format_size(size)} for its weights, and this machine has room for "
             f"{format_size(device.room_for_kv(bytes_in_use))}. Choose a smaller model or fewer bits (quantize=4)."
         )
-    _read(weights)
-    return Network(model, weight_bytes, model.model.norm.weight.dtype)
+    if checkpoint.llama2c:
+        _fill(model, checkpoint.llama2c)
+    _read([weight for _, weight in tree_flatten(model.parameters())])
+    return Network(model, size, model.model.norm.weight.dtype)
+
+
+def skeleton(checkpoint: Checkpoint, has_head: bool) -> Any:
+    """The text model with weights of the right shapes, which are lazy and so take no memory."""
+    config = checkpoint.architecture.raw | checkpoint.architecture.for_mlx_lm(has_head)
+    with _explaining_failure(checkpoint):
+        model_class, args_class = model_classes(config)
+        model = _text_part(model_class(args_class.from_dict(config)))
+    if not has_head:
+        model.pop("lm_head", None)
+    return model
+
+
+def weight_bytes(model: Any) -> int:
+    return sum(weight.nbytes for _, weight in tree_flatten(model.parameters()))
+
+
+def _lazy_model(checkpoint: Checkpoint) -> Any:
+    overrides = checkpoint.architecture.for_mlx_lm(checkpoint.has_head)
+    with _explaining_failure(checkpoint):
+        return _text_part(load_model(checkpoint.files.folder, lazy=True, model_config=overrides)[0])
+
+
+def _text_part(model: Any) -> Any:
+    return getattr(model, "language_model", model)
+
+
+@contextmanager
+def _explaining_failure(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # mlx-lm has no error types of its own
+        raise ModelLoadError(
+            f"{checkpoint.files.name} cannot be loaded as {checkpoint.architecture.family} ({one_line(error)}). Check "
+            "that config.json belongs to these weights, and that they are full-precision or MLX-quantised."
+        ) from error
+
+
+def _fill(model: Any, file: Llama2cFile) -> None:
+    modules, dtype = dict(model.named_modules()), model.model.norm.weight.dtype
+    for name, values in file.tensors():
+        module, weight = modules[name], mx.array(cast(Any, values)).astype(dtype)
+        if hasattr(module, "bits"):
+            module.weight, module.scales, module.biases = mx.quantize(weight, module.group_size, module.bits)
+        else:
+            module.weight = weight
+        mx.eval(module.parameters())
 
 
 def _is_activation_dtype(dtype: mx.Dtype) -> bool:

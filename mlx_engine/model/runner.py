@@ -8,10 +8,9 @@ from mlx_engine.device import Device
 from mlx_engine.model.attention import Pack, PackedAttention, Segment
 from mlx_engine.model.config import Architecture, LayerSpec
 from mlx_engine.model.fusion import GegluMLP, fold_norm_offsets
-from mlx_engine.model.kv import BufferShape, KVBuffers
+from mlx_engine.model.kv import KVBuffers, buffer_shapes, head_size, layout_of
 from mlx_engine.model.loading import Network
 from mlx_engine.model.upstream import initialize_rope
-from mlx_engine.schedule import layout
 
 K = TypeVar("K", bound=KVBuffers)
 
@@ -33,17 +32,14 @@ class Runner:
         attention_softcap = text["attn_logit_softcapping"] if architecture.family == "gemma2" else None
         if architecture.family in ("gemma", "gemma2", "gemma3_text"):
             fold_norm_offsets(body)
-        self._shapes: list[BufferShape] = []
+        self._shapes = buffer_shapes(body.layers, architecture)
         self._score_bytes = 0  # for one query and one key
-        for index, (layer, spec) in enumerate(zip(body.layers, architecture.layers, strict=True)):
-            inner = layer.self_attn
-            head_size = inner.q_proj.weight.shape[0] // inner.n_heads
-            if spec.kv_source == index:
-                self._shapes.append(BufferShape(inner.n_kv_heads, head_size, spec.window is not None))
-            if attention_softcap or not device.fuses_attention(head_size):
+        for layer, spec in zip(body.layers, architecture.layers, strict=True):
+            inner, size = layer.self_attn, head_size(layer.self_attn)
+            if attention_softcap or not device.fuses_attention(size):
                 self._score_bytes = inner.n_heads * network.dtype.size
-            rope = _rope(spec, head_size, architecture)
-            layer.self_attn = PackedAttention(inner, spec, rope, head_size, attention_softcap)
+            rope = _rope(spec, size, architecture)
+            layer.self_attn = PackedAttention(inner, spec, rope, size, attention_softcap)
             if "gemma" in architecture.family:
                 layer.mlp = GegluMLP(layer.mlp)
         self._windows = {spec.window for spec in architecture.layers}
@@ -53,12 +49,7 @@ class Runner:
         self.scratch_bytes = device.scratch_bytes
         self.rows = architecture.rows
         self.weight_bytes = network.weight_bytes
-        self.layout = layout.KVLayout(
-            self._position_bytes(slides=False),
-            self._position_bytes(slides=True),
-            architecture.window,
-            layout.BLOCK,
-        )
+        self.layout = layout_of(self._shapes, network.dtype, architecture.window)
 
     def new_kv(self, kind: type[K]) -> K:
         return kind(self._shapes, self._network.dtype)
@@ -86,11 +77,7 @@ class Runner:
         mx.async_eval(logits)
         return logits
 
-    def _position_bytes(self, slides: bool) -> int:
-        values = sum(shape.heads * shape.head_size for shape in self._shapes if shape.slides == slides)
-        return 2 * values * self._network.dtype.size
 
-
-def _rope(spec: LayerSpec, head_size: int, architecture: Architecture) -> Any:
+def _rope(spec: LayerSpec, size: int, architecture: Architecture) -> Any:
     traditional = bool(architecture.text.get("rope_traditional"))
-    return initialize_rope(head_size, spec.rope["rope_theta"], traditional, spec.rope, architecture.context_length)
+    return initialize_rope(size, spec.rope["rope_theta"], traditional, spec.rope, architecture.context_length)

@@ -8,6 +8,7 @@ from unittest import mock
 with mock.patch.object(resource, "setrlimit"):
     from mlx_lm.models.gemma4_text import geglu
     from mlx_lm.models.rope_utils import initialize_rope
+    from mlx_lm.utils import _get_classes as model_classes
     from mlx_lm.utils import load_model
 
-__all__ = ["geglu", "initialize_rope", "load_model"]
+__all__ = ["geglu", "initialize_rope", "load_model", "model_classes"]

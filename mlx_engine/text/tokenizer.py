@@ -13,6 +13,8 @@ from mlx_engine.files import ModelFiles
 from mlx_engine.request import Prompt
 from mlx_engine.text.encoder import Encoder
 from mlx_engine.text.messages import Message, Messages, check_messages
+from mlx_engine.text.scored import LLAMA2C_CONFIG
+from mlx_engine.text.sources import read_tokenizer, tokenizer_filename
 from mlx_engine.text.stream import TextStream
 from mlx_engine.text.template import ChatTemplate, read_template
 from mlx_engine.text.vocabulary import Vocabulary
@@ -22,22 +24,21 @@ _TURN_ENDS = ("<end_of_turn>", "<turn|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|
 
 
 class Tokenizer:
-    """A model's tokenizer.json and chat template. Needs no weights, and is safe to share between threads."""
+    """A model's vocabulary and chat template. Needs no weights, and is safe to share between threads."""
 
     def __init__(self, files: ModelFiles) -> None:
         self._name = files.name
-        config = files.read_json("tokenizer_config.json", optional=True)
-        source = files.read_text("tokenizer.json")
-        spec = files.parse_json("tokenizer.json", source)
+        filename = tokenizer_filename(files)
         try:
-            template = read_template(files, config) or ""
+            source, spec, config = read_tokenizer(files, filename)
+            template = (None if config is LLAMA2C_CONFIG else read_template(files, config)) or ""
             named = _named_tokens(config)
             self.vocabulary = Vocabulary(spec, template)
             self._encoder = Encoder(source, spec, self.vocabulary)
         except EngineError:
             raise
         except Exception as error:  # `tokenizers` raises plain Exception
-            raise files.damaged("tokenizer.json", error) from error
+            raise files.damaged(filename, error) from error
         self.chat_template_source = template
         self._template = ChatTemplate(template, named, self._encoder.aliases) if template else None
         ids, controls = self.vocabulary.ids, self.vocabulary.controls
@@ -47,7 +48,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, source: str | os.PathLike[str], *, revision: str | None = None) -> Self:
-        """From a Hub id or a folder."""
+        """From a Hub id, a folder, or a tokenizer.json, tokenizer.model or llama2.c tokenizer file."""
         return cls(ModelFiles.locate(source, revision, needs="tokenizer.json"))
 
     def __len__(self) -> int:
@@ -111,6 +112,10 @@ class Tokenizer:
         has_preamble = system or variables.get("tools")
         system_end = shared_with([*system, {"role": "user", "content": ""}]) if has_preamble else None
         return Prompt(ids, system_end, shared_with(messages))
+
+    @property
+    def has_system_role(self) -> bool:
+        return self._template is not None and self._template.has_system_role
 
     @cached_property
     def longest_token_bytes(self) -> int:

@@ -63,10 +63,12 @@ class Vocabulary:
             f"The id {token_id!r} has no token in this vocabulary of {len(self)}. Use ids from this model's tokenizer."
         )
 
+    def unmapped_rows(self, rows: int) -> list[int]:
+        return [row for row, token in enumerate(self.tokens[:rows]) if token is None] + list(range(len(self), rows))
+
     def rows_without_tokens(self, rows: int) -> list[int]:
         """The model's padding rows. Raises if the two sizes show that the files do not belong together."""
-        unmapped = [row for row, token in enumerate(self.tokens[:rows]) if token is None]
-        unmapped += range(len(self), rows)
+        unmapped = self.unmapped_rows(rows)
         stranded = [token for token in self.tokens[rows:] if token is not None and token not in self.controls]
         if stranded:
             problem = f"{len(stranded)} ordinary tokens, such as {stranded[0]!r}, have no row"

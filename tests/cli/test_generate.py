@@ -27,10 +27,13 @@ def test_the_prompt_comes_from_the_argument_from_stdin_or_from_both(cli, checkpo
     assert [entry["token_id"] for entry in record["logprobs"]] == record["token_ids"]
 
 
+def test_a_chat_model_needs_a_prompt(cli, checkpoint):
+    assert "The prompt is empty" in cli("generate", "-m", checkpoint()).stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "stdin", "reason"),
     [
-        ([], b"", "empty"),
         ([], b"caf\xe9", "not UTF-8"),
         (["a", "--top-p", 2], b"", "top_p"),
         (["a", "--logit-bias", "x"], b"", "ID=BIAS"),

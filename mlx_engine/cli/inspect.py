@@ -1,0 +1,167 @@
+"""`mlx-engine inspect` and `mlx-engine models`: what a model is, before it runs."""
+
+import json
+import unicodedata
+from dataclasses import asdict
+from typing import Any
+
+import typer
+from huggingface_hub import constants, scan_cache_dir
+from huggingface_hub.errors import CacheNotFound
+
+from mlx_engine.cli.terminal import note, print_table
+from mlx_engine.device import Device
+from mlx_engine.dialogue.formats import Dialect
+from mlx_engine.errors import EngineError, InvalidRequestError, VocabularyMismatchError
+from mlx_engine.files import ModelFiles
+from mlx_engine.model.checkpoint import Checkpoint
+from mlx_engine.model.footprint import measure
+from mlx_engine.sizes import format_size
+from mlx_engine.text.audit import audit
+from mlx_engine.text.tokenizer import Tokenizer
+
+_SHOWN = 3  # examples of each finding; --json has all
+
+
+def inspect_model(
+    model: str | None,
+    revision: str | None,
+    tokenizer_source: str | None,
+    text: str | None,
+    ids: str | None,
+    as_json: bool,
+) -> None:
+    device = Device.detect()
+    checkpoint = Checkpoint.of(ModelFiles.locate(model or device.default_model, revision, downloads_file=False))
+    architecture, tokenizer = checkpoint.architecture, checkpoint.open_tokenizer(tokenizer_source)
+    tokens = [] if text is None else tokenizer.encode(text)
+    tokens += map(tokenizer.vocabulary.check, _parse_ids(ids or ""))
+    try:
+        checkpoint.padding_rows(tokenizer)
+        problem = None
+    except VocabularyMismatchError as error:
+        problem = str(error)
+    eos_ids = sorted(checkpoint.eos_ids(tokenizer) & set(tokenizer.vocabulary.ids.values()))
+    report: dict[str, Any] = {
+        "model": checkpoint.files.name,
+        "family": architecture.family,
+        "context_length": architecture.context_length,
+        "sliding_window": architecture.window,
+        **asdict(measure(checkpoint, device)),
+        "eos": [_describe(tokenizer, token) for token in eos_ids],
+        "template": _abilities(tokenizer),
+        "tokenizer": {"bijection": True, "problem": problem, **asdict(audit(tokenizer.vocabulary, architecture.rows))},
+        "tokens": [_describe(tokenizer, token) for token in tokens],
+    }
+    if as_json:
+        print(json.dumps(report))
+    elif text is None and ids is None:
+        print_table(None, _summary(report, tokenizer))
+    else:
+        rows = [[str(t["id"]), _visible(t["token"]), bytes(t["bytes"]).hex(" ")] for t in report["tokens"]]
+        print_table(["Id", "Token", "Bytes"], rows)
+    if problem:
+        note(f"error: {problem}")
+        raise typer.Exit(1)
+
+
+def list_models(as_json: bool) -> None:
+    try:
+        repos = [
+            repo
+            for repo in scan_cache_dir(constants.HF_HUB_CACHE).repos
+            if repo.repo_type == "model" and repo.revisions
+        ]
+    except CacheNotFound:
+        repos = []
+    device, found = Device.detect(), []
+    for repo in sorted(repos, key=lambda repo: repo.repo_id.lower()):
+        revision = repo.refs.get("main") or max(repo.revisions, key=lambda revision: revision.last_modified)
+        files = ModelFiles(repo.repo_id, revision.snapshot_path)
+        try:
+            checkpoint = Checkpoint.of(files)
+            if files.has_weights:
+                footprint = asdict(measure(checkpoint, device))
+                found.append(
+                    {
+                        "model": repo.repo_id,
+                        "family": checkpoint.architecture.family,
+                        "disk_bytes": revision.size_on_disk,
+                        **footprint,
+                    }
+                )
+        except EngineError:
+            continue  # the cache holds every kind of model
+    if as_json:
+        print(json.dumps(found))
+    elif found:
+        rows = [[m["model"], m["family"], format_size(m["disk_bytes"]), m["quantization"], _fit(m)] for m in found]
+        print_table(["Model", "Family", "On disk", "Precision", "Fits"], rows)
+    else:
+        note("The Hub cache has no supported model. `mlx-engine chat` downloads one.")
+
+
+def _summary(report: dict[str, Any], tokenizer: Tokenizer) -> list[list[str]]:
+    findings, template, window = report["tokenizer"], report["template"], report["sliding_window"]
+
+    def token(index: int) -> str:
+        return f"{index} {_visible(tokenizer.id_to_token(index))}"
+
+    def some(key: str, show: Any) -> str:
+        examples = ", ".join(map(show, findings[key][:_SHOWN])) + ", ..." * (len(findings[key]) > _SHOWN)
+        return f"{len(findings[key]):,}: {examples}" if examples else "none"
+
+    def merge(pair: tuple[int, int]) -> str:
+        return f"{token(pair[0])} with {token(pair[1])}"
+
+    past_window = f", then {format_size(report['kv_bytes_per_token_past_window'])} past the window" * bool(window)
+    return [
+        ["Model", report["model"]],
+        ["Family", report["family"]],
+        ["Parameters", f"{report['parameters']:,}"],
+        ["Precision", f"{report['quantization']}; {format_size(report['weight_bytes'])} in memory here"],
+        ["Context", f"{report['context_length']:,} tokens"],
+        ["Sliding window", f"{window:,} tokens" if window else "none"],
+        ["KV a token", format_size(report["kv_bytes_per_token"]) + past_window],
+        ["Fits", _fit(report)],
+        ["EOS", ", ".join(token(entry["id"]) for entry in report["eos"]) or "none"],
+        ["Template", ", ".join(f"{name}: {how}" for name, how in template.items()) if template else "none"],
+        ["Tokenizer", f"a bijection of {findings['entries']:,} entries, for {findings['rows']:,} rows"],
+        ["Rows without tokens", some("rows_without_tokens", str)],
+        ["Tokens without rows", some("tokens_without_rows", token)],
+        ["Bytes without tokens", some("unencodable_bytes", "{:#04x}".format)],
+        ["NFC would merge", some("merged_by_nfc", merge)],
+        ["BOM stripping would merge", some("merged_by_bom_stripping", merge)],
+    ]
+
+
+def _abilities(tokenizer: Tokenizer) -> dict[str, str] | None:
+    if not tokenizer.chat_template_source:
+        return None
+    dialect = Dialect.of(tokenizer)
+    is_switchable = "enable_thinking" in tokenizer.chat_template_source
+    return {
+        "system": "native" if tokenizer.has_system_role else "folded",
+        "tools": "native" if dialect.is_native else "prompted",
+        "thinking": "no" if dialect.thinking is None else "switchable" if is_switchable else "always",
+    }
+
+
+def _fit(footprint: dict[str, Any]) -> str:
+    return f"yes, with {footprint['context_that_fits']:,} tokens" if footprint["fits"] else "no"
+
+
+def _describe(tokenizer: Tokenizer, token: int) -> dict[str, Any]:
+    return {"id": token, "token": tokenizer.id_to_token(token), "bytes": list(tokenizer.id_to_bytes(token))}
+
+
+def _visible(token: str) -> str:
+    """Quoted, with escapes for what is invisible, and for marks that would hide on their neighbour."""
+    return "".join(ascii(char)[1:-1] if unicodedata.category(char)[0] == "M" else char for char in repr(token))
+
+
+def _parse_ids(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.strip("[] ").replace(",", " ").split()]
+    except ValueError:
+        raise InvalidRequestError(f'--ids takes numbers, such as "1, 2, 3", not {text!r}.') from None
