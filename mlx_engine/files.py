@@ -73,6 +73,10 @@ class ModelFiles:
     def has_weights(self) -> bool:
         return bool(self.file) or not _missing_weights(self.folder)
 
+    @property
+    def weight_paths(self) -> list[Path]:
+        return sorted(self.folder.glob(_WEIGHTS))
+
     def read_text(self, filename: str) -> str:
         try:
             return (self.folder / filename).read_text("utf-8-sig")
@@ -107,7 +111,7 @@ class ModelFiles:
                 f"{self.name} lacks {missing}. Download the model again; its weights must be safetensors."
             )
         names: set[str] = set()
-        for path in sorted(self.folder.glob(_WEIGHTS)):
+        for path in self.weight_paths:
             try:
                 with safe_open(path, "numpy") as shard:
                     held = set(shard.keys())

@@ -1,10 +1,14 @@
 """`load`: checks what it can from the small files, then starts a worker on the weights."""
 
 import logging
+import os
 from typing import Any, Literal
 
 from mlx_engine.decode.sampling import Sampler
 from mlx_engine.device import Device
+from mlx_engine.distributed.leader import LeadingRunner
+from mlx_engine.distributed.link import Link
+from mlx_engine.distributed.share import load_share
 from mlx_engine.drafter import Drafter
 from mlx_engine.engine import Engine, ModelInfo
 from mlx_engine.errors import InvalidRequestError, MemoryBudgetError, VocabularyMismatchError
@@ -37,6 +41,7 @@ def load(
     speculate: bool = True,
     draft_model: Source | None = None,
     wire_memory: bool = False,
+    link: Link | None = None,
 ) -> Engine:
     """Loads a model from a Hub id, a folder or a llama2.c file. Close the engine, or use it in a `with`, to free it.
 
@@ -53,6 +58,7 @@ def load(
         speculate: Whether a pass may also check guesses at later tokens. It never changes a reply.
         draft_model: A smaller model of the same vocabulary, to guess with.
         wire_memory: Locks the model in RAM on Metal. For models that nearly fill it.
+        link: For the commands' own use: the other ranks under `mlx.launch`.
     """
     _check_choice("quantize", quantize, (2, 3, 4, 5, 6, 8))
     _check_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
@@ -77,11 +83,27 @@ def load(
 
     def build() -> Parts:
         device.prepare(wire_memory)
-        runner = Runner(load_network(checkpoint, device, quantize, dtype), architecture, device)
+        if link is None:
+            return assemble(Runner(load_network(checkpoint, device, quantize, dtype), architecture, device), device)
+        link.announce(
+            {
+                "model": os.fspath(model),
+                "revision": revision,
+                "quantize": quantize,
+                "dtype": dtype,
+                "wire_memory": wire_memory,
+            }
+        )
+        network, smallest = load_share(link, lambda: checkpoint, device, quantize, dtype)
+        return assemble(LeadingRunner(network, architecture, smallest, link), smallest)
+
+    def assemble(runner: Runner, device: Device) -> Parts:
         sampler = Sampler(architecture.rows, padding)
         weight_bytes, guesser = runner.weight_bytes, None
         if draft:
-            small = Runner(load_network(draft, device, None, dtype, weight_bytes), draft.architecture, device)
+            small = Runner(
+                load_network(draft, device, None, dtype, bytes_in_use=weight_bytes), draft.architecture, device
+            )
             weight_bytes, guesser = weight_bytes + small.weight_bytes, DraftModel(small, runner, sampler)
         return Parts(
             runner,
@@ -99,6 +121,8 @@ def load(
         )
 
     thread = WorkerThread(build)
+    if link:
+        link.on_loss = thread.fail_all
     info = ModelInfo(checkpoint.files.name, architecture.family, architecture.rows, context, eos_ids, defaults)
     return Engine(info, tokenizer, thread, finds_branches=prefix_cache and thread.layout.window is not None)
 

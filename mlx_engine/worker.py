@@ -54,7 +54,7 @@ class Worker:
 
     def __init__(self, parts: Parts) -> None:
         self._parts, self._drafter = parts, parts.drafter
-        self.layout = parts.layout
+        self.layout, self.runner = parts.layout, parts.runner
         self.scheduler: Scheduler[Generation] = Scheduler(parts.layout, parts.limits, parts.new_kv)
         self._picks: Picks | None = None  # sampled, but not yet read
         self._picked_for: list[Generation] = []  # one entry a row
@@ -74,6 +74,7 @@ class Worker:
         try:
             self._step()
         except Exception as error:  # the KV of everyone in the pass is now in doubt
+            self.runner.after_failure()
             victims = {*self.scheduler.running, *self._picked_for} or list(islice(self.scheduler.waiting, 1))
             self._picks, self._picked_for = None, []
             for generation in victims:
@@ -147,7 +148,7 @@ class Worker:
             if samples:
                 first_rows[generation] = len(rows)
                 rows += range(width - 1 - len(generation.draft), width)
-        logits = self._parts.runner.forward(self._input_tokens(slots), segments, rows)
+        logits = self.runner.forward(self._input_tokens(slots), segments, rows)
         for slot in slots:
             slot.sequence.computed = min(slot.end, slot.sequence.length)  # a guess counts once it is accepted
         self._counts.forward_passes += 1
@@ -242,7 +243,7 @@ class Worker:
             kv_peak_bytes=scheduler.peak_bytes,
             kv_sequence_bytes=tuple(map(scheduler.size_of, scheduler.running)),
             weight_bytes=self._parts.weight_bytes,
-            scratch_bytes=self._parts.runner.scratch_bytes,
+            scratch_bytes=self.runner.scratch_bytes,
             preemptions=scheduler.preemptions,
             **vars(self._counts),
         )

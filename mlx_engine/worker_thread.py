@@ -22,6 +22,7 @@ class WorkerThread:
         # SimpleQueue, because a Response's destructor may put to it at any moment.
         self._inbox: queue.SimpleQueue[tuple[Generation, bool] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
+        self._worker: Worker | None = None
         self._submitted = 0
         self._is_closed = False
         self._why_closed = "The engine is closed. Read replies before closing it, or load the model again."
@@ -59,9 +60,20 @@ class WorkerThread:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def fail_all(self, reason: str) -> None:
+        """Ends every request and takes no more. For when the worker has stopped, or is stuck for good."""
+        with self._lock:
+            self._is_closed, self._why_closed = True, reason
+        unread = [self._inbox.get() for _ in range(self._inbox.qsize())]
+        held = self._worker.abandon() if self._worker else []
+        for generation in [*held, *(message[0] for message in unread if message)]:
+            if not generation.has_ended:
+                generation.finish(EngineError(reason))
+        self._inbox.put(None)
+
     def _run(self, build: Callable[[], Parts], started: "Future[None]") -> None:
         try:
-            self._worker: Worker | None = Worker(build())
+            self._worker = Worker(build())
         except BaseException as error:
             started.set_exception(error)
         else:
@@ -78,14 +90,10 @@ class WorkerThread:
             while self._take_messages(worker):
                 if not worker.is_idle:
                     worker.step()
+            worker.runner.close()
+            self.fail_all(self._why_closed)
         except BaseException as error:  # its state is unknown, but no reader may be left waiting
-            self._why_closed = f"The engine failed ({one_line(error)}). Load the model again."
-        with self._lock:
-            self._is_closed = True
-        unread = [self._inbox.get() for _ in range(self._inbox.qsize())]
-        for generation in [*worker.abandon(), *(message[0] for message in unread if message)]:
-            if not generation.has_ended:
-                generation.finish(EngineError(self._why_closed))
+            self.fail_all(f"The engine failed ({one_line(error)}). Load the model again.")
         last = replace(
             worker.published[0], running=0, waiting=0, kv_live_bytes=0, kv_cached_bytes=0, kv_sequence_bytes=()
         )
@@ -94,7 +102,11 @@ class WorkerThread:
     def _take_messages(self, worker: Worker) -> bool:
         """Takes new requests and cancellations, waiting for one when idle. False means close."""
         for _ in range(self._inbox.qsize() or int(worker.is_idle)):
-            message = self._inbox.get()
+            try:
+                message = self._inbox.get(timeout=worker.runner.idle_seconds)
+            except queue.Empty:
+                worker.runner.rest()
+                break
             if message is None:
                 return False
             generation, is_cancellation = message

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 import mlx_engine
+from mlx_engine.cli import ranks
 from mlx_engine.errors import InvalidRequestError
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class ModelFlags:
     wire_memory: Annotated[bool, Option("--wire-memory", help="Lock the model in RAM (Metal).")] = False
 
     def load(self) -> "Engine":
-        return mlx_engine.load(**asdict(self))
+        return mlx_engine.load(**asdict(self), link=ranks.link())
 
 
 @dataclass(frozen=True)

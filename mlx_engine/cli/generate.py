@@ -10,6 +10,7 @@ from typing import Any
 
 from mlx_engine.cli.display import answer_pieces, await_first_chunk, show_plain
 from mlx_engine.cli.flags import ModelFlags, check_raw
+from mlx_engine.cli.ranks import is_launched
 from mlx_engine.cli.terminal import note
 from mlx_engine.errors import GrammarError, InvalidRequestError
 from mlx_engine.response import Response
@@ -75,6 +76,10 @@ def _bytes_as_lists(fields: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _read_prompt(argument: str | None) -> str:
+    if is_launched():  # mlx.launch never closes standard input, so it cannot be read to its end
+        if argument in (None, "-"):
+            raise InvalidRequestError("Under mlx.launch, give the prompt as an argument.")
+        return argument
     if argument == "-" or (argument is None and sys.stdin and not sys.stdin.isatty()):
         piped = sys.stdin.read()
     elif sys.stdin and stat.S_IFMT(os.fstat(sys.stdin.fileno()).st_mode) in (stat.S_IFIFO, stat.S_IFREG):

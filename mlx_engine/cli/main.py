@@ -22,6 +22,7 @@ from mlx_engine.cli.flags import (
     TokenizerSource,
     with_flag_groups,
 )
+from mlx_engine.cli.ranks import leading
 from mlx_engine.cli.terminal import note
 from mlx_engine.errors import EngineError, InvalidRequestError
 
@@ -43,7 +44,8 @@ def chat(*, loading: ModelFlags, system: System = None, sampling: SamplingFlags,
     """Talk with a model. From a pipe, each line is a turn."""
     from mlx_engine.cli.chat import run
 
-    run(loading, system, sampling.options() | constraint.options())
+    with leading():
+        run(loading, system, sampling.options() | constraint.options())
 
 
 @app.command()
@@ -62,7 +64,8 @@ def generate(
     """Print one reply."""
     from mlx_engine.cli.generate import run
 
-    run(loading, prompt, system, raw, as_json, sampling.options() | constraint.options() | {"logprobs": logprobs})
+    with leading():
+        run(loading, prompt, system, raw, as_json, sampling.options() | constraint.options() | {"logprobs": logprobs})
 
 
 @app.command()
@@ -81,7 +84,8 @@ def batch(
     """Run a file of requests as one batch."""
     from mlx_engine.cli.batch import run
 
-    run(source, output, template, system, raw, loading, sampling, constraint)
+    with leading():
+        run(source, output, template, system, raw, loading, sampling, constraint)
 
 
 @app.command()
@@ -98,7 +102,8 @@ def serve(
     """Serve the OpenAI API."""
     from mlx_engine.cli.serve import run
 
-    run(loading, host, port, api_key, allow_origin or [], max_queue)
+    with leading():
+        run(loading, host, port, api_key, allow_origin or [], max_queue)
 
 
 @app.command()

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import mlx.core as mx
 
@@ -41,12 +41,21 @@ def layout_of(shapes: list[BufferShape], dtype: mx.Dtype, window: int | None) ->
     return layout.KVLayout(position_bytes(False), position_bytes(True), window, layout.BLOCK)
 
 
+class Observer(Protocol):
+    """Hears of each change, so that other ranks can repeat it."""
+
+    def shared(self, source: "KVBuffers", twin: "KVBuffers") -> None: ...
+
+    def resized(self, kv: "KVBuffers", extent: Extent, filled: int) -> None: ...
+
+
 class KVBuffers:
     """`keys[layer]` and `values[layer]` are [1, heads, capacity, head size]."""
 
     def __init__(self, shapes: list[BufferShape], dtype: mx.Dtype) -> None:
         self._shapes = shapes
         self.extent = Extent()
+        self.observer: Observer | None = None
         self.keys = [mx.zeros((1, shape.heads, 0, shape.head_size), dtype) for shape in shapes]
         self.values = list(self.keys)
 
@@ -59,9 +68,13 @@ class KVBuffers:
         # Assigning to a slice changes the array object itself, so the twin needs objects of its own.
         twin.keys = [copy.copy(buffer) for buffer in self.keys]
         twin.values = [copy.copy(buffer) for buffer in self.values]
+        if self.observer:
+            self.observer.shared(self, twin)
         return twin
 
     def resize(self, extent: Extent, filled: int) -> None:
+        if self.observer:
+            self.observer.resized(self, extent, filled)
         made: list[mx.array] = []
         made_bytes = 0
         for layer, shape in enumerate(self._shapes):

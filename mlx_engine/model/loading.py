@@ -1,6 +1,6 @@
 """Builds a network from its files: quantised and cast as asked, and sized before any weight is read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
@@ -27,7 +27,12 @@ class Network:
 
 
 def load_network(
-    checkpoint: Checkpoint, device: Device, quantize: int | None, dtype: str | None, bytes_in_use: int = 0
+    checkpoint: Checkpoint,
+    device: Device,
+    quantize: int | None,
+    dtype: str | None,
+    divide: Callable[[Any], None] | None = None,
+    bytes_in_use: int = 0,
 ) -> Network:
     files = checkpoint.files
     model = skeleton(checkpoint, checkpoint.has_head) if checkpoint.llama2c else _lazy_model(checkpoint)
@@ -36,6 +41,8 @@ def load_network(
     dtype = dtype or device.default_dtype
     # One dtype throughout: a stray float32 norm would silently widen every later activation and the KV.
     model.set_dtype(getattr(mx, dtype) if dtype else _stored_dtype(model), _is_activation_dtype)
+    if divide:
+        divide(model)
     size = weight_bytes(model)
     if device.room_for_kv(bytes_in_use + size) <= 0:
         raise ModelLoadError(

@@ -23,6 +23,8 @@ _LOGIT_BYTES = 16
 
 
 class Runner:
+    idle_seconds: float | None = None  # how often an idle worker must call `rest`
+
     def __init__(self, network: Network, architecture: Architecture, device: Device) -> None:
         self._network = network
         self._body = body = network.model.model
@@ -66,16 +68,30 @@ class Runner:
 
     def forward(self, tokens: mx.array, segments: list[Segment], rows: list[int]) -> mx.array | None:
         """Submits a pass over `tokens`, and gives the lazy logits [rows, vocabulary] of those in `rows`."""
-        pack = Pack(segments, self._windows)
-        hidden = self._body(tokens[None], [pack] * self._cache_count)[0]
+        hidden = self.hidden_states(tokens, segments)
         if not rows:
             mx.async_eval([(segment.kv.keys, segment.kv.values) for segment in segments])
             return None
-        logits: mx.array = self._head(hidden if len(rows) == pack.width else hidden[mx.array(rows)])
+        logits: mx.array = self._head(hidden if len(rows) == len(hidden) else hidden[mx.array(rows)])
         if self._softcap:
             logits = mx.tanh(logits / self._softcap) * self._softcap
         mx.async_eval(logits)
         return logits
+
+    def hidden_states(self, tokens: mx.array, segments: list[Segment]) -> mx.array:
+        hidden: mx.array = self._body(tokens[None], [Pack(segments, self._windows)] * self._cache_count)[0]
+        return hidden
+
+    # Only a runner that leads other ranks has anything to do for these three.
+
+    def rest(self) -> None:
+        pass
+
+    def after_failure(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 def _rope(spec: LayerSpec, size: int, architecture: Architecture) -> Any:
