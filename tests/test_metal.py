@@ -1,0 +1,42 @@
+"""Real 4-bit weights from the Hub, on a Mac's GPU: pytest -m metal"""
+
+import mlx.core as mx
+import pytest
+
+import mlx_engine
+from mlx_engine.files import ModelFiles
+from tests import tiny
+
+pytestmark = [pytest.mark.metal, pytest.mark.skipif(not mx.metal.is_available(), reason="Needs Metal.")]
+
+
+@pytest.fixture(
+    scope="module", params=["mlx-community/gemma-3-1b-it-qat-4bit", "mlx-community/Llama-3.2-1B-Instruct-4bit"]
+)
+def real(request):
+    with mlx_engine.load(request.param, kv_budget="500MB") as engine:
+        yield engine
+
+
+def test_a_batch_answers_and_stops(real):
+    capitals = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome"}
+    responses = [
+        real.chat(f"What is the capital of {land}? One word.", temperature=0, max_tokens=60) for land in capitals
+    ]
+    for response, capital in zip(responses, capitals.values(), strict=True):
+        assert (capital in response.text, response.finish_reason) == (True, "stop")
+
+
+def test_logprobs_are_near_mlx_lms(real):
+    response = real.chat("Why is the sky blue?", temperature=0, max_tokens=16, logprobs=1)
+    reference = tiny.Reference(ModelFiles.locate(real.model.name).folder)
+    expected = reference.logprobs(real.tokenizer.encode_chat("Why is the sky blue?"), response.token_ids)
+    tiny.assert_logprobs_match(response, expected, 0.5)  # 16-bit logits near 20 are an eighth apart
+
+
+def test_a_schema_and_a_prefix_past_the_window(real):
+    system = {"role": "system", "content": "The sea was calm and the boats lay still. " * 120 + "The code is 42."}
+    real.chat([system, {"role": "user", "content": "Hello"}], max_tokens=1).wait()
+    schema = {"type": "integer", "minimum": 0, "maximum": 99}
+    response = real.chat([system, {"role": "user", "content": "What is the code?"}], schema=schema, temperature=0)
+    assert (response.parsed, response.usage.cached_tokens > 1000) == (42, True)
