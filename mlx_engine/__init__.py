@@ -16,28 +16,29 @@ from mlx_engine.errors import (
 )
 
 if TYPE_CHECKING:
+    from mlx_engine.chunks import Chunk, Timings, TokenLogprob, ToolCall, Usage
     from mlx_engine.engine import Engine, ModelInfo
     from mlx_engine.grammar.grammar import Grammar
     from mlx_engine.live import LiveView
     from mlx_engine.loader import load
-    from mlx_engine.response import Chunk, Response, Timings, TokenLogprob, ToolCall, Usage
+    from mlx_engine.response import Response
     from mlx_engine.stats import Stats
     from mlx_engine.text.tokenizer import Tokenizer
 
 # Imported on first use, so that `--help` and the tokenizer do not wait for MLX.
 _HOMES = {
-    "Chunk": "response",
+    "Chunk": "chunks",
     "Engine": "engine",
     "Grammar": "grammar.grammar",
     "LiveView": "live",
     "ModelInfo": "engine",
     "Response": "response",
     "Stats": "stats",
-    "Timings": "response",
-    "TokenLogprob": "response",
+    "Timings": "chunks",
+    "TokenLogprob": "chunks",
     "Tokenizer": "text.tokenizer",
-    "ToolCall": "response",
-    "Usage": "response",
+    "ToolCall": "chunks",
+    "Usage": "chunks",
     "load": "loader",
 }
 

@@ -1,5 +1,6 @@
 """Everything that the engine raises on purpose."""
 
+import traceback
 import unicodedata
 
 
@@ -60,3 +61,16 @@ def one_line(error: BaseException | str, limit: int = 300) -> str:
     """A dependency's error as a clause for one of our messages."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+def for_reader(error: Exception) -> EngineError:
+    """A failure in the worker, as a request's reader gets it."""
+    cause: BaseException | None = error
+    while cause is not None:  # it outlives its request, and its frames would keep the pass's arrays alive
+        traceback.clear_frames(cause.__traceback__)
+        cause = cause.__cause__
+    if isinstance(error, EngineError):
+        return error
+    wrapped = EngineError(f"Generation failed: {one_line(error)}")
+    wrapped.__cause__ = error
+    return wrapped

@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterable
 from itertools import islice, takewhile
 
+from mlx_engine.channel import Channel
+from mlx_engine.chunks import FinishReason, Outcome, Timings, Usage
 from mlx_engine.decode.penalties import Penalties
 from mlx_engine.decode.sampling import Pick, Row
 from mlx_engine.dialogue.turn import ReplyForm
@@ -13,7 +15,6 @@ from mlx_engine.errors import EngineError, GrammarError
 from mlx_engine.grammar.matcher import Matcher
 from mlx_engine.reply import Reply
 from mlx_engine.request import Request
-from mlx_engine.response import Channel, FinishReason, Outcome, Timings, Usage
 from mlx_engine.schedule.sequence import Sequence
 from mlx_engine.text.tokenizer import Tokenizer
 

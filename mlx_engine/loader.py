@@ -8,7 +8,7 @@ from mlx_engine.decode.sampling import Sampler
 from mlx_engine.device import Device
 from mlx_engine.distributed.leader import LeadingRunner
 from mlx_engine.distributed.link import Link
-from mlx_engine.distributed.share import load_share
+from mlx_engine.distributed.share import ShareRequest, load_share
 from mlx_engine.drafter import Drafter
 from mlx_engine.engine import Engine, ModelInfo
 from mlx_engine.errors import InvalidRequestError, MemoryBudgetError, VocabularyMismatchError
@@ -81,39 +81,21 @@ def load(
     draft = None if draft_model is None else _open_draft(draft_model, tokenizer)
     checkpoint.fetch_weights()  # on this thread, where Ctrl-C can stop a download
 
-    def build() -> Parts:
-        device.prepare(wire_memory)
-        if link is None:
-            return assemble(Runner(load_network(checkpoint, device, quantize, dtype), architecture, device), device)
-        link.announce(
-            {
-                "model": os.fspath(model),
-                "revision": revision,
-                "quantize": quantize,
-                "dtype": dtype,
-                "wire_memory": wire_memory,
-            }
-        )
-        network, smallest = load_share(link, lambda: checkpoint, device, quantize, dtype)
-        return assemble(LeadingRunner(network, architecture, smallest, link), smallest)
+    request = ShareRequest(os.fspath(model), revision, quantize, dtype, wire_memory)
 
-    def assemble(runner: Runner, device: Device) -> Parts:
+    def build() -> Parts:
+        runner, usable = _main_runner(checkpoint, request, device, link)
         sampler = Sampler(architecture.rows, padding)
         weight_bytes, guesser = runner.weight_bytes, None
         if draft:
-            small = Runner(
-                load_network(draft, device, None, dtype, bytes_in_use=weight_bytes), draft.architecture, device
-            )
-            weight_bytes, guesser = weight_bytes + small.weight_bytes, DraftModel(small, runner, sampler)
+            network = load_network(draft, usable, None, dtype, bytes_in_use=weight_bytes)
+            guesser = DraftModel(Runner(network, draft.architecture, usable), runner, sampler)
+            weight_bytes += network.weight_bytes
+        budget = _budget(asked_budget, usable.room_for_kv(weight_bytes))
         return Parts(
             runner,
             sampler,
-            Limits(
-                _budget(asked_budget, device.room_for_kv(weight_bytes)),
-                min(max_running, runner.most_sequences),
-                prefix_cache,
-                runner.widest_pass,
-            ),
+            Limits(budget, min(max_running, runner.most_sequences), prefix_cache, runner.widest_pass),
             layout=guesser.layout if guesser else runner.layout,
             new_kv=guesser.new_kv if guesser else lambda: runner.new_kv(KVBuffers),
             drafter=Drafter(guesser) if speculate else None,
@@ -125,6 +107,19 @@ def load(
         link.on_loss = thread.fail_all
     info = ModelInfo(checkpoint.files.name, architecture.family, architecture.rows, context, eos_ids, defaults)
     return Engine(info, tokenizer, thread, finds_branches=prefix_cache and thread.layout.window is not None)
+
+
+def _main_runner(
+    checkpoint: Checkpoint, request: ShareRequest, device: Device, link: Link | None
+) -> tuple[Runner, Device]:
+    """The runner, and the device that the budget is to fit."""
+    if link is None:
+        device.prepare(request.wire_memory)
+        network = load_network(checkpoint, device, request.quantize, request.dtype)
+        return Runner(network, checkpoint.architecture, device), device
+    link.announce(request)
+    network, architecture, smallest = load_share(link, request, device)
+    return LeadingRunner(network, architecture, smallest, link), smallest
 
 
 def _open_draft(source: Source, tokenizer: Tokenizer) -> Checkpoint:

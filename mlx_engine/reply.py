@@ -1,10 +1,11 @@
 """Turns a reply's tokens into the chunks that its reader gets."""
 
+from mlx_engine.channel import Channel
+from mlx_engine.chunks import Chunk, FinishReason, TokenLogprob
 from mlx_engine.dialogue.splitter import Pieces
 from mlx_engine.dialogue.turn import ReplyForm
 from mlx_engine.errors import GrammarError
 from mlx_engine.request import Options
-from mlx_engine.response import Channel, Chunk, FinishReason, TokenLogprob
 from mlx_engine.text.stream import StopFilter
 from mlx_engine.text.tokenizer import Tokenizer
 

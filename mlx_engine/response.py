@@ -1,134 +1,13 @@
 """The reader's side of a request: a stream of chunks that can also be read as a whole."""
 
 import asyncio
-import contextlib
-import json
-import threading
-import time
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Self
 
+from mlx_engine.channel import Channel
+from mlx_engine.chunks import Chunk, FinishReason, Outcome, Timings, TokenLogprob, ToolCall, Usage
 from mlx_engine.errors import GrammarError
 from mlx_engine.request import Request
-
-FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
-
-
-@dataclass(frozen=True, slots=True)
-class TokenLogprob:
-    """A token's log-probability under the model itself, before penalties, masks and temperature."""
-
-    token_id: int
-    bytes: bytes
-    logprob: float
-    top: tuple["TokenLogprob", ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: dict[str, Any]
-
-    def as_openai(self) -> dict[str, Any]:
-        function = {"name": self.name, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
-        return {"id": self.id, "type": "function", "function": function}
-
-
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """A piece of a reply. Text can lag its tokens: half a character or a possible stop string waits."""
-
-    text: str
-    token_ids: tuple[int, ...] = ()
-    logprobs: tuple[TokenLogprob, ...] | None = None
-    reasoning: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()  # each comes whole, once it is finished
-    made_at: float = field(default_factory=time.perf_counter, compare=False, repr=False)
-
-
-@dataclass(frozen=True, slots=True)
-class Usage:
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-
-
-@dataclass(frozen=True, slots=True)
-class Timings:
-    """Seconds from the call to the first token, and the rate of the tokens after it."""
-
-    first_token_seconds: float | None
-    total_seconds: float
-    tokens_per_second: float | None
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    finish_reason: FinishReason
-    usage: Usage
-    timings: Timings
-
-
-class Channel:
-    """Carries one reply from the worker to its readers. Writing never blocks."""
-
-    __slots__ = ("_wakers", "chunks", "end", "prefilled")
-
-    def __init__(self) -> None:
-        self.chunks: list[Chunk] = []
-        self.end: Outcome | Exception | None = None
-        self.prefilled = 0
-        # Each operation on the set is atomic, and readers look again after joining it: no lock is needed.
-        self._wakers: set[Callable[[], object]] = set()
-
-    def send(self, chunk: Chunk) -> None:
-        self.chunks.append(chunk)
-        self._wake()
-
-    def close(self, end: Outcome | Exception) -> None:
-        self.end = end
-        self._wake()
-
-    def has_news(self, seen: float) -> bool:
-        return self.end is not None or len(self.chunks) > seen
-
-    def wait(self, seen: float, timeout: float | None = None) -> bool:
-        """Blocks until there are more than `seen` chunks or the reply has ended."""
-        if self.has_news(seen):
-            return True
-        news = threading.Event()
-        with self._watching(seen, news.set):
-            return news.wait(timeout)
-
-    async def wait_async(self, seen: float) -> None:
-        loop, news = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # the reader's loop has closed
-                loop.call_soon_threadsafe(news.set)
-
-        with self._watching(seen, wake):
-            await news.wait()
-
-    @contextlib.contextmanager
-    def _watching(self, seen: float, wake: Callable[[], object]) -> Iterator[None]:
-        def wake_on_news() -> None:
-            if self.has_news(seen):
-                wake()
-
-        self._wakers.add(wake_on_news)
-        try:
-            wake_on_news()
-            yield
-        finally:
-            self._wakers.discard(wake_on_news)
-
-    def _wake(self) -> None:
-        for waker in self._wakers.copy():
-            waker()
-
 
 _ALL = float("inf")
 

@@ -1,7 +1,6 @@
 """The step loop. Every request goes through it, whatever its options."""
 
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby, islice
@@ -10,14 +9,14 @@ from typing import cast
 
 import mlx.core as mx
 
+from mlx_engine.chunks import FinishReason
 from mlx_engine.decode.sampling import Pick, Picks, Row, Sampler
 from mlx_engine.drafter import Drafter
-from mlx_engine.errors import EngineError, one_line
+from mlx_engine.errors import for_reader
 from mlx_engine.generation import Generation
 from mlx_engine.model.attention import Segment
 from mlx_engine.model.kv import KVBuffers
 from mlx_engine.model.runner import Runner
-from mlx_engine.response import FinishReason
 from mlx_engine.schedule.layout import KV, KVLayout
 from mlx_engine.schedule.scheduler import Limits, Scheduler
 from mlx_engine.schedule.sequence import Slot
@@ -80,6 +79,23 @@ class Worker:
             for generation in victims:
                 self.end(generation, error)
 
+    def end(self, generation: Generation, end: FinishReason | Exception) -> None:
+        if generation.has_ended:
+            return
+        if generation.cached_tokens is not None:
+            self._counts.prompt_tokens += generation.prompt_length
+            self._counts.cached_tokens += generation.cached_tokens
+        self.scheduler.remove(generation, keep_prefix=not isinstance(end, Exception))
+        self._publish()  # first, so that a reader who sees the end also sees the memory freed
+        generation.finish(for_reader(end) if isinstance(end, Exception) else end)
+
+    def abandon(self) -> list[Generation]:
+        """Lets go of every sequence, without touching the device."""
+        generations = [*self.scheduler.running, *self.scheduler.waiting]
+        for generation in generations:
+            generation.kv = None
+        return generations
+
     def _step(self) -> None:
         """One pass. It is submitted before the last one's tokens are read, which hides the host's time."""
         self._propose_drafts()
@@ -113,28 +129,6 @@ class Worker:
         if self._picks is None or self._drafter.expects_drafts(running):
             self._read_picks()
             self._drafter.propose(running)
-
-    def end(self, generation: Generation, end: FinishReason | Exception) -> None:
-        if generation.has_ended:
-            return
-        if isinstance(end, Exception) and not isinstance(end, EngineError):
-            cause, end = end, EngineError(f"Generation failed: {one_line(end)}")
-            end.__cause__ = cause
-        if isinstance(end, Exception):
-            _drop_frames(end)
-        if generation.cached_tokens is not None:
-            self._counts.prompt_tokens += generation.prompt_length
-            self._counts.cached_tokens += generation.cached_tokens
-        self.scheduler.remove(generation, keep_prefix=not isinstance(end, Exception))
-        self._publish()  # first, so that a reader who sees the end also sees the memory freed
-        generation.finish(end)
-
-    def abandon(self) -> list[Generation]:
-        """Lets go of every sequence, without touching the device."""
-        generations = [*self.scheduler.running, *self.scheduler.waiting]
-        for generation in generations:
-            generation.kv = None
-        return generations
 
     def _forward(self, slots: list[Slot[Generation]]) -> tuple[mx.array | None, dict[Generation, int]]:
         """The lazy logits, and where in them each sampled sequence's rows start."""
@@ -248,10 +242,3 @@ class Worker:
             **vars(self._counts),
         )
         self.published = (stats, self._added)
-
-
-def _drop_frames(error: BaseException | None) -> None:
-    """An error outlives its request, and its frames would keep the pass's arrays alive."""
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__

@@ -4,10 +4,10 @@ import json
 import secrets
 from dataclasses import dataclass, field
 
+from mlx_engine.chunks import ToolCall
 from mlx_engine.dialogue import gemma_arguments
 from mlx_engine.dialogue.formats import GEMMA, GEMMA_QUOTE, LLAMA, Dialect
 from mlx_engine.dialogue.tools import Tool
-from mlx_engine.response import ToolCall
 from mlx_engine.text.stream import partial_start
 
 

@@ -8,9 +8,8 @@ import mlx.core as mx
 from mlx_engine.device import Device
 from mlx_engine.distributed.leader import NAP_SECONDS
 from mlx_engine.distributed.link import Link
-from mlx_engine.distributed.share import load_share
+from mlx_engine.distributed.share import ShareRequest, load_share
 from mlx_engine.model.attention import Segment
-from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.model.kv import KVBuffers
 from mlx_engine.model.runner import Runner
 from mlx_engine.schedule.layout import Extent
@@ -22,16 +21,7 @@ def follow(link: Link) -> None:
         settings = link.receive()
     if settings is None:
         return  # rank 0 needed no model
-    device = Device.detect()
-    opened: list[Checkpoint] = []
-
-    def open_checkpoint() -> Checkpoint:
-        device.prepare(settings["wire_memory"])
-        opened.append(Checkpoint.open(settings["model"], settings["revision"]))
-        return opened[0]
-
-    network, device = load_share(link, open_checkpoint, device, settings["quantize"], settings["dtype"])
-    follower = _Follower(link, Runner(network, opened[0].architecture, device))
+    follower = _Follower(link, Runner(*load_share(link, ShareRequest(*settings), Device.detect())))
     with link.guarded():
         while follower.obey_next_message():
             pass

@@ -66,7 +66,7 @@ class Link:
         if not self.is_lost:
             self.is_lost, self._deadline = True, time.monotonic() + _GRACE_SECONDS
 
-    def announce(self, settings: dict[str, Any] | None) -> None:
+    def announce(self, settings: tuple[Any, ...] | None) -> None:
         """Rank 0's first message: what to load, or None."""
         self._has_announced = True
         with self.guarded():

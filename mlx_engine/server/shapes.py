@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from mlx_engine.response import Chunk, Response, TokenLogprob
+from mlx_engine.chunks import Chunk, TokenLogprob
+from mlx_engine.response import Response
 
 Json = dict[str, Any]
 
