@@ -71,6 +71,7 @@ class Device:
 
     def prepare(self, wire_memory: bool) -> None:
         mx.set_cache_limit(self.cache_bytes)
+        mx.set_memory_limit(self.memory)  # past it, MLX waits for queued work before it allocates more
         if wire_memory:  # never by default: wiring under concurrent load has panicked macOS
             if not self.is_gpu:
                 raise ModelLoadError("wire_memory needs Metal, and MLX is running on the CPU. Leave it out.")

@@ -10,20 +10,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import get_cached_repo_tree, snapshot_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 
 from mlx_engine.errors import ModelLoadError, one_line
 
 # Named one by one, so that no code is ever fetched.
-_METADATA = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-]
+_USUAL = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+_METADATA = [*_USUAL, "chat_template.jinja", "chat_template.json"]
 _WEIGHTS = "model*.safetensors"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_FILE = re.compile(rf"({_HUB_ID.pattern})/((?:\w[\w.-]*/)*\w[\w.-]*\.\w+)")
@@ -172,15 +166,27 @@ def _snapshot(repo: str, revision: str | None, patterns: list[str], suffices: Ca
     def fetch(local: bool) -> Path:
         return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, local_files_only=local))
 
+    cached = None
     try:
-        try:
-            if suffices(cached := fetch(local=True)):
-                return cached
-        except hub_errors.LocalEntryNotFoundError:
-            pass
+        with contextlib.suppress(hub_errors.LocalEntryNotFoundError):
+            folder = fetch(local=True)
+            cached = folder if suffices(folder) else None
+        if cached and _is_known_whole(repo, cached):
+            return cached
         return fetch(local=False)
     except Exception as error:  # the Hub client lets its HTTP library's errors through
+        if cached:
+            return cached
         raise ModelLoadError(_explain(error, repo, revision)) from error
+
+
+def _is_known_whole(repo: str, folder: Path) -> bool:
+    """Without the repository's listing, which other tools do not cache, a missing optional file proves nothing."""
+    try:
+        get_cached_repo_tree(repo, revision=folder.name)
+    except hub_errors.CachedRepoTreeNotFoundError:
+        return all((folder / name).exists() for name in _USUAL)
+    return True
 
 
 def _explain(error: BaseException, repo: str, revision: str | None) -> str:

@@ -55,7 +55,7 @@ def load(
         kv_budget: Bytes, or text such as "2GB", for all KV. By default what the device has left.
         max_running: How many requests share a pass. Others wait, in order.
         prefix_cache: Whether a prompt resumes from an earlier one that starts the same way.
-        speculate: Whether a pass may also check guesses at later tokens. It never changes a reply.
+        speculate: Whether a pass may also check guesses at later tokens. It changes nothing but rounding.
         draft_model: A smaller model of the same vocabulary, to guess with.
         wire_memory: Locks the model in RAM on Metal. For models that nearly fill it.
         link: For the commands' own use: the other ranks under `mlx.launch`.
@@ -92,6 +92,8 @@ def load(
             guesser = DraftModel(Runner(network, draft.architecture, usable), runner, sampler)
             weight_bytes += network.weight_bytes
         budget = _budget(asked_budget, usable.room_for_kv(weight_bytes))
+        if isinstance(runner, LeadingRunner):
+            runner.await_followers()
         return Parts(
             runner,
             sampler,

@@ -60,7 +60,7 @@ class Options:
         """The options among `given`, over a model's `defaults`. None means the default."""
         asked = {name: _check(name, given[name]) for name in OPTION_NAMES if given.get(name) is not None}
         # Greedy decoding would ignore a filter, so asking for one is asking to sample.
-        samples = not asked.keys().isdisjoint(("top_p", "top_k", "min_p"))
+        samples = asked.get("top_p", 1) < 1 or bool(asked.get("top_k") or asked.get("min_p"))
         return cls(**{"temperature": float(samples), **defaults, **asked})
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-os.environ.setdefault("MLX_DISABLE_COMPILE", "1")  # on Linux each compiled function costs a run of g++
+if sys.platform == "linux":
+    os.environ.setdefault("MLX_DISABLE_COMPILE", "1")  # each compiled function would cost a run of g++
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # newer Apple GPUs would round float32 products
 
 import mlx_engine

@@ -35,10 +35,10 @@ def test_the_cpu_gets_float32_and_a_small_model():
 @pytest.mark.parametrize("wire", [False, True])
 def test_the_cache_is_always_limited_and_memory_is_wired_only_on_request(monkeypatch, wire):
     limits = {}
-    for kind in ("cache", "wired"):
+    for kind in ("cache", "memory", "wired"):
         monkeypatch.setattr(mx, f"set_{kind}_limit", lambda size, kind=kind: limits.update({kind: size}))
     Device.from_info(METAL, is_gpu=True).prepare(wire)
-    assert limits == {"cache": 250_000_000, **({"wired": 5 * 10**9} if wire else {})}
+    assert limits == {"cache": 250_000_000, "memory": 5 * 10**9, **({"wired": 5 * 10**9} if wire else {})}
 
 
 def test_an_intel_mac_gets_one_line(monkeypatch):

@@ -6,7 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 import mlx_engine
 from mlx_engine import ModelLoadError, Tokenizer
@@ -132,3 +132,11 @@ def test_inspect_fetches_no_weights_and_models_lists_what_is_whole(hub, cli):
     assert json.loads(cli("models", "--json").stdout) == []
     mlx_engine.load("acme/tiny").close()
     assert cli("models").stdout.splitlines()[1].split()[:2] == ["acme/tiny", "llama"]
+
+
+def test_a_cache_that_another_tool_left_partial_is_completed(hub):
+    hub.files["generation_config.json"] = b'{"eos_token_id": 9}'
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+        hf_hub_download("acme/tiny", name)
+    with mlx_engine.load("acme/tiny") as engine:
+        assert 9 in engine.model.eos_ids

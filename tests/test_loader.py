@@ -9,6 +9,7 @@ from mlx_engine import InvalidRequestError, MemoryBudgetError, ModelLoadError, V
 from mlx_engine.bench.synthetic import write_byte_tokenizer
 from mlx_engine.device import Device
 from mlx_engine.model import loading
+from mlx_engine.model.checkpoint import Checkpoint
 from tests import tiny
 
 
@@ -101,6 +102,13 @@ def test_on_a_gpu_the_checkpoints_dtype_is_kept(tmp_path, monkeypatch):
     with mlx_engine.load(folder) as engine:
         stored = mx.load(str(folder / "model.safetensors")).values()
         assert engine.stats().weight_bytes == sum(weight.nbytes for weight in stored)
+
+
+def test_on_a_gpu_a_mix_of_16_bit_types_runs_in_the_one_that_cannot_overflow(tmp_path):
+    folder = tiny.write_checkpoint(tmp_path, "gemma3_text", "float16", tiny.FOUR_BITS)
+    tiny.edit_weights(folder, lambda weights: weights.update({"model.norm.weight": mx.ones(64, mx.bfloat16)}))
+    gpu = Device("Apple M1", True, 5 * 10**9)
+    assert loading.load_network(Checkpoint.open(folder), gpu, None, None).dtype == mx.bfloat16
 
 
 def test_the_default_model_is_announced(folder, monkeypatch, caplog):

@@ -30,7 +30,7 @@ def test_four_bit_ids_equal_mlx_lms(smol_folder, tmp_path):
 
 
 def test_a_chat_answers_stops_and_honours_a_stop_string(smol_folder):
-    with mlx_engine.load(smol_folder) as engine:
+    with mlx_engine.load(smol_folder, dtype="float32") as engine:
         whole, cut = (engine.chat("What is the capital of France?", stop=stop) for stop in (None, "ari"))
         assert (whole.text, whole.finish_reason) == ("The capital of France is Paris.", "stop")
         assert cut.text == "The capital of France is P"

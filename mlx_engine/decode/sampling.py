@@ -13,6 +13,7 @@ from mlx_engine.decode.penalties import Penalties
 from mlx_engine.request import Options
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # odd and irregular, so that nearby seeds share no (seed, position) key
+_BLOCK = 64  # real vocabularies are padded to a multiple of it
 _COLDEST = 1e-20  # below this, dividing by the temperature overflows float32
 
 
@@ -112,6 +113,11 @@ def _best_first(logits: mx.array, count: int) -> mx.array:
     """The ids of the `count` largest logits, in order. Only those are sorted."""
     if count >= logits.size:
         return mx.argsort(-logits)
+    if count * _BLOCK * 4 <= logits.size and logits.size % _BLOCK == 0:
+        # Metal's partition is a full sort. The largest all lie in the blocks with the largest maxima.
+        best = mx.argpartition(-logits.reshape(-1, _BLOCK).max(axis=1), count - 1)[:count]
+        ids = (best[:, None] * _BLOCK + mx.arange(_BLOCK, dtype=mx.uint32)).flatten()
+        return ids[mx.argsort(-logits[ids])[:count]]
     ids = mx.argpartition(-logits, count - 1)[:count]
     return ids[mx.argsort(-logits[ids])]
 

@@ -2,8 +2,10 @@
 
 import json
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Self
 
+from mlx_engine.dialogue import gemma_prompt
 from mlx_engine.text.messages import Message
 from mlx_engine.text.tokenizer import Tokenizer
 
@@ -76,11 +78,24 @@ class Dialect:
 
     def present(self, messages: list[Message], tools: list[dict[str, Any]]) -> tuple[list[Message], dict[str, Any]]:
         """The messages, and the template's variables, that show the model its tools and their use so far."""
+        messages = _results_in_call_order(messages)
         if not self.is_native:
             return _described(messages, tools), {}
-        if self.calling.between is None:
+        if self.calling is GEMMA:
+            messages, tools = gemma_prompt.adapt(messages, tools)
+        elif self.calling is LLAMA:
             messages = [part for message in messages for part in _one_call_each(message)]
         return messages, {"tools": tools or None}
+
+
+def _results_in_call_order(messages: list[Message]) -> list[Message]:
+    """No template shows the ids, so a model pairs results with calls by their order."""
+    ordered: list[Message] = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        ids = [call["id"] for call in ordered[-1].get("tool_calls", ())] if ordered and is_result else []
+        places = {str(call_id): place for place, call_id in enumerate(ids)}
+        ordered += sorted(run, key=lambda message: places.get(message.get("tool_call_id", ""), len(places)))
+    return ordered
 
 
 def _one_call_each(message: Message) -> list[Message]:

@@ -4,6 +4,11 @@ import json
 import re
 from typing import Any
 
+import jsonschema
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
+
 from mlx_engine.errors import GrammarError
 from mlx_engine.grammar.schema import ANNOTATIONS, MAX_DEPTH, json_rule
 
@@ -29,7 +34,8 @@ class ArgumentRules:
     def __init__(self, schema: dict[str, Any], prefix: str, quote: str) -> None:
         self.lines: list[str] = []
         self.gaps: list[str] = []
-        self._root, self._prefix, self._quote = schema, prefix, quote
+        self._prefix, self._quote = prefix, quote
+        self._resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
         self._named: dict[str, str] = {}
         self._pending: list[tuple[str, Any]] = []
         self.start = self._name("#", schema)
@@ -59,22 +65,25 @@ class ArgumentRules:
         for key in ("$ref", "const", "enum", "anyOf"):
             if key in schema:
                 self.gaps += (f"{other} beside {key}" for other in sorted(keywords - {key, "type"}))
-                return self._alternatives(key, schema[key], depth)
+                return self._alternatives(key, schema, depth)
         kinds = schema.get("type", _ALL_TYPES)
         return self._rule(
             " | ".join(self._typed(kind, schema, depth) for kind in ([kinds] if isinstance(kinds, str) else kinds))
         )
 
-    def _alternatives(self, key: str, value: Any, depth: int) -> str:
+    def _alternatives(self, key: str, schema: dict[str, Any], depth: int) -> str:
+        value = schema[key]
         if key == "anyOf":
             return self._rule(" | ".join(self._value(arm, depth + 1) for arm in value))
-        if key != "$ref":
-            return self._rule(" | ".join(map(self._constant, value if key == "enum" else [value])))
-        group, _, name = value.removeprefix("#/").partition("/")
-        if value != "#" and (group not in ("$defs", "definitions") or name not in self._root.get(group, {})):
-            self.gaps.append("$ref")
-            return self._name("any", {})
-        return self._name(value, self._root if value == "#" else self._root[group][name])
+        if key == "$ref":
+            try:
+                return self._name(value, self._resolver.lookup(value).contents)
+            except Unresolvable:
+                raise GrammarError(f"The $ref {value!r} leads nowhere in the schema.") from None
+        fits_type = jsonschema.Draft202012Validator({"type": schema.get("type", list(_ALL_TYPES))}).is_valid
+        if not (options := list(filter(fits_type, value if key == "enum" else [value]))):
+            raise GrammarError(f"No value of a {key} has the type beside it.")
+        return self._rule(" | ".join(map(self._constant, options)))
 
     def _typed(self, kind: str, schema: dict[str, Any], depth: int) -> str:
         if kind == "string":

@@ -61,8 +61,10 @@ class _Writer:
             # Its call is bare JSON. Beside a schema, only the optional tag can tell the two apart.
             if has_schema and not is_token:
                 raise InvalidRequestError("This model cannot tell a call from a JSON answer. Drop tools or the schema.")
-            call = f"{opening}{'' if has_schema else '?'} call" if is_token else "call"
-            return call if toolbox.is_required else f"{call} | {'answer' if has_schema else '/([^{](?s:.*))?/'}"
+            tag = f"{opening}?" if is_token else ""
+            if toolbox.is_required or has_schema:
+                return f"{opening} call | answer" if has_schema else f"{tag} call"
+            return rf"/[ \t\n]*/ call | /[ \t\n]*([^{{ \t\n](?s:.*))?/ {f'({opening} call)?' * is_token}"
         calls = f"call ({_literal(calling.between or '')} {opening} call)*" if toolbox.is_parallel else "call"
         if toolbox.is_required or has_schema:
             return f"{opening} {calls}" + " | answer" * has_schema
@@ -72,7 +74,6 @@ class _Writer:
         return f"FREE | lead {calls}"
 
     def _arguments(self, tool: Tool, name: str) -> str:
-        tool.check_schema()
         try:
             if self._dialect.calling is not GEMMA:
                 self._lines.append(f"{name}: {_checked_rule(tool, lenient=False)}")

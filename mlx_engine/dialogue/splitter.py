@@ -45,9 +45,11 @@ class Splitter:
 
     def _start(self, pieces: Pieces, final: bool) -> bool:
         assert self._dialect.thinking
-        if not self._held:
+        if not (self._held.strip() or final):
             return False
-        self._read = self._label if self._skip(self._sign(self._dialect.thinking.opening)) else self._answer_start
+        _, opening, thought = self._held.partition(self._sign(self._dialect.thinking.opening))
+        is_thinking = bool(opening) and self._held.lstrip().startswith(opening)
+        self._held, self._read = (thought, self._label) if is_thinking else (self._held, self._answer_start)
         return True
 
     def _label(self, pieces: Pieces, final: bool) -> bool:
@@ -77,15 +79,16 @@ class Splitter:
         return True
 
     def _answer_start(self, pieces: Pieces, final: bool) -> bool:
-        if not self._held:
-            return False
         opening = self._sign(self._dialect.calling.opening)
-        is_llama = self._dialect.calling is LLAMA
-        self._read = self._answer
-        if self._seeks_calls and is_llama and self._held.startswith("{") and not self._has_schema:
-            self._read = self._call
-        elif is_llama or self._has_schema:  # then a call can come only at the very start
-            self._seeks_calls &= self._held[0] == opening[0] and (self._has_schema or len(opening) == 1)
+        may_be_bare = self._seeks_calls and self._dialect.calling is LLAMA and not self._has_schema
+        start = self._held.lstrip(" \t\n") if may_be_bare else self._held
+        if not (start or final):
+            return False
+        self._read = self._call if may_be_bare and start.startswith("{") else self._answer
+        if self._has_schema:  # then a call can come only at the very start
+            self._seeks_calls &= start.startswith(opening[0])
+        elif may_be_bare:
+            self._seeks_calls = opening in self._signs.values()
         return True
 
     def _answer(self, pieces: Pieces, final: bool) -> bool:

@@ -3,15 +3,17 @@
 import json
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 import jsonschema
 from referencing import Registry
 
 from mlx_engine.errors import GrammarError, InvalidRequestError, one_line
-from mlx_engine.grammar.grammar import MAX_CHARACTERS
+from mlx_engine.grammar.grammar import MAX_CHARACTERS, Grammar
+from mlx_engine.grammar.schema import FORMATS
 
 MAX_TOOLS = 128
 Tools = Sequence[Mapping[str, Any]]
@@ -43,6 +45,11 @@ class Tool:
         parameters = function.get("parameters") or {"properties": {}}
         if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
             raise InvalidRequestError(f"The parameters of the tool {name} must be the schema of an object.")
+        parameters = {key: value for key, value in parameters.items() if value is not None}
+        properties, required = parameters.get("properties"), parameters.get("required")
+        if isinstance(properties, Mapping) and isinstance(required, list | tuple):
+            # Arguments must come in the listed order, and models like to write the required ones first.
+            parameters["properties"] = dict(sorted(properties.items(), key=lambda item: item[0] not in required))
         try:
             text = json.dumps({"type": "object", **parameters}, allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:
@@ -68,23 +75,49 @@ class Tool:
         return {"type": "function", "function": function}
 
     def check_schema(self) -> None:
-        try:
-            self._validator().check_schema(self.parameters)
-        except (jsonschema.SchemaError, RecursionError) as error:
-            reason = one_line(getattr(error, "message", error))
-            raise GrammarError(f"The parameters of the tool {self.name} are not a JSON Schema: {reason}") from None
+        _validator(self)
 
     def check_arguments(self, arguments: dict[str, Any]) -> None:
-        if error := next(self._validator().iter_errors(arguments), None):
+        if error := next(_validator(self).iter_errors(arguments), None):
             raise GrammarError(
                 f"The model's call to {self.name} breaks the tool's {error.validator} at {error.json_path}, which "
                 "can be checked only afterwards. Ask again, or simplify the schema."
             )
 
-    def _validator(self) -> Any:
-        kind = jsonschema.validators.validator_for(self.parameters, jsonschema.Draft202012Validator)
-        # With a registry of its own, it never fetches a remote $ref.
-        return kind(self.parameters, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
+
+@lru_cache(maxsize=2 * MAX_TOOLS)
+def _validator(tool: Tool) -> Any:
+    schema = {key: value for key, value in tool.parameters.items() if key != "$schema"}
+    drafts: list[Any] = [jsonschema.Draft202012Validator, jsonschema.Draft7Validator]
+    for draft in drafts:
+        try:
+            draft.check_schema(schema, format_checker=None)  # Python's `re` is no judge of a pattern
+        except (jsonschema.SchemaError, RecursionError) as error:
+            reason = one_line(getattr(error, "message", error))
+        else:
+            kind = jsonschema.validators.extend(draft, {"format": _check_format, "pattern": _check_pattern})
+            return kind(schema, registry=Registry())  # with a registry of its own, it never fetches a remote $ref
+    raise GrammarError(f"The parameters of the tool {tool.name} are not a JSON Schema: {reason}")
+
+
+def _check_format(validator: Any, name: str, value: Any, schema: Any) -> Iterator[jsonschema.ValidationError]:
+    """jsonschema passes most formats unless further packages are installed, so our own grammars judge."""
+    if name in FORMATS and isinstance(value, str) and not _string_matches({"format": name}, value):
+        yield jsonschema.ValidationError(name)
+
+
+def _check_pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[jsonschema.ValidationError]:
+    if isinstance(value, str):
+        try:
+            is_match = _string_matches({"pattern": pattern}, value)
+        except GrammarError:
+            is_match = bool(re.search(pattern, value, re.ASCII))  # it has the look-around that grammars lack
+        if not is_match:
+            yield jsonschema.ValidationError(pattern)
+
+
+def _string_matches(keywords: dict[str, str], value: str) -> bool:
+    return Grammar.json_schema({"type": "string", **keywords}).matches(json.dumps(value, ensure_ascii=False))
 
 
 @dataclass(frozen=True)

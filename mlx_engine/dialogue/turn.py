@@ -44,6 +44,8 @@ def prepare_turn(
     find_branches: bool,
 ) -> tuple[Prompt, ReplyForm]:
     dialect = Dialect.of(tokenizer)
+    for tool in toolbox.shown:
+        tool.check_schema()
     messages, variables = dialect.present(messages, [tool.declaration for tool in toolbox.shown])
     prompt = tokenizer.chat_prompt(messages, variables | _thinking_switch(tokenizer, dialect, thinking), find_branches)
     reasoning = "none"

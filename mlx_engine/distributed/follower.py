@@ -23,6 +23,7 @@ def follow(link: Link) -> None:
         return  # rank 0 needed no model
     follower = _Follower(link, Runner(*load_share(link, ShareRequest(*settings), Device.detect())))
     with link.guarded():
+        link.gather("ready")
         while follower.obey_next_message():
             pass
     link.allow_silence()
@@ -55,7 +56,7 @@ class _Follower:
 
     def _run_pass(self, spans: list[Any], samples: bool) -> None:
         segments = [Segment(self._kv[name], start, end) for name, start, end in spans]
-        tokens = self._link.from_leader(mx.zeros(sum(end - start for _, start, end in spans), mx.uint32))
+        tokens = self._link.from_leader(mx.zeros(sum(end - start for _, start, end in spans), mx.uint32, stream=mx.cpu))
         self._link.expect_progress(tokens.size)
         # It must run exactly the layers that rank 0 runs, or their sums would not pair up.
         if samples:

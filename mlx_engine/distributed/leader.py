@@ -30,6 +30,11 @@ class LeadingRunner(Runner):
         self._numbers = itertools.count()
         self._events: deque[list[Any]] = deque()
 
+    def await_followers(self) -> None:
+        """Once all is loaded, so that no rank starts a pass, or a clock, while another is still busy."""
+        with self._link.guarded():
+            self._link.gather("ready")
+
     def new_kv(self, kind: type[K]) -> K:
         kv = super().new_kv(kind)
         kv.observer = self

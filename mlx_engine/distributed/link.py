@@ -80,12 +80,14 @@ class Link:
     def send(self, message: Any) -> None:
         """From rank 0 to all. It is queued behind the passes so far, and does not wait for them."""
         data = _as_array(json.dumps(message).encode())
-        length = self.from_leader(mx.array([data.size], mx.uint32))
-        mx.async_eval(self.from_leader(mx.depends(data, length)))
+        with mx.stream(mx.cpu):  # a GPU that waits a few seconds for a peer times out
+            length = self.from_leader(mx.array([data.size], mx.uint32))
+            mx.async_eval(self.from_leader(mx.depends(data, length)))
 
     def receive(self) -> Any:
-        length = cast(int, self.from_leader(mx.zeros(1, mx.uint32)).item())
-        return json.loads(np.asarray(self.from_leader(mx.zeros(length, mx.uint8))).tobytes())
+        with mx.stream(mx.cpu):
+            length = cast(int, self.from_leader(mx.zeros(1, mx.uint32)).item())
+            return json.loads(np.asarray(self.from_leader(mx.zeros(length, mx.uint8))).tobytes())
 
     def from_leader(self, array: mx.array) -> mx.array:
         """Rank 0's array, where the others give zeros."""

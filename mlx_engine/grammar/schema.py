@@ -12,6 +12,7 @@ from mlx_engine.grammar import nodes
 from mlx_engine.grammar.rules import unfinishable
 
 MAX_DEPTH = 50
+FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
 
 _ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
 _SCHEMA_LISTS = {"anyOf", "oneOf", "allOf", "prefixItems"}
@@ -101,21 +102,24 @@ def _prepare(schema: Any, path: str, depth: int, walk: _Walk) -> Any:
             result[key] = {name: inner(child, key, name) for name, child in _typed(value, dict, key, path).items()}
         else:
             result[key] = inner(value, key) if key in _ONE_SCHEMA else value
-    try:
-        _close_gaps(result, schema.get("discriminator"), path)
-    except GrammarError:
-        if not walk.lenient:
-            raise
-        result = {
-            key: value
-            for key, value in result.items()
-            if key in ("type", "properties", "items", "$defs", "definitions")
-        }
+    if walk.lenient:
+        result = {key: value for key, value in result.items() if _is_enforceable(key, value, result)}
+        if "patternProperties" in schema and "patternProperties" not in result:
+            result.pop("additionalProperties", None)  # it would now cover the keys that matched
+    _close_gaps(result, schema.get("discriminator"), path)
     if walk.closes_objects and "properties" in result:
         result.setdefault("additionalProperties", False)
     if result.keys() & {"properties", "patternProperties"} and result.get("additionalProperties") is not False:
         walk.open_objects.append(path)
     return result
+
+
+def _is_enforceable(key: str, value: Any, schema: dict[str, Any]) -> bool:
+    try:
+        _close_gaps({"required": schema.get("required", []), key: value}, None, "")
+    except GrammarError:
+        return False
+    return True
 
 
 def _close_gaps(schema: dict[str, Any], discriminator: Any, path: str) -> None:
@@ -125,7 +129,11 @@ def _close_gaps(schema: dict[str, Any], discriminator: Any, path: str) -> None:
     if "patternProperties" in schema:
         patterns = schema["patternProperties"].items()
         schema["patternProperties"] = {_ascii_classes(p, "patternProperties", path): s for p, s in patterns}
-    if stricter := _STRICTER.get(_typed(schema.get("format", ""), str, "format", path)):
+    if schema.get("format", FORMATS[0]) not in FORMATS:
+        raise GrammarError(
+            f"format {schema['format']!r} at {path} cannot be enforced. Use a pattern, or one of {', '.join(FORMATS)}."
+        )
+    if stricter := _STRICTER.get(schema.get("format", "")):
         schema["allOf"] = [*schema.get("allOf", []), {"pattern": stricter}]
     _keep_numbers_exact(schema, path)
     _make_bounds_inclusive(schema)

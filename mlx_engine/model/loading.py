@@ -51,7 +51,14 @@ def load_network(
         )
     if checkpoint.llama2c:
         _fill(model, checkpoint.llama2c)
-    _read([weight for _, weight in tree_flatten(model.parameters())])
+    try:
+        _read([weight for _, weight in tree_flatten(model.parameters())])
+    except (
+        RuntimeError
+    ) as error:  # on Metal: a tensor past the largest buffer, or a disk slower than the GPU's patience
+        raise ModelLoadError(
+            f"Reading {files.name} failed ({one_line(error)}). Use a copy that is already quantised, on a local disk."
+        ) from error
     return Network(model, size, model.model.norm.weight.dtype)
 
 
@@ -108,6 +115,8 @@ def _is_activation_dtype(dtype: mx.Dtype) -> bool:
 
 def _stored_dtype(model: Any) -> mx.Dtype:
     floats = [weight for _, weight in tree_flatten(model.parameters()) if _is_activation_dtype(weight.dtype)]
+    if {mx.float16, mx.bfloat16} <= {weight.dtype for weight in floats}:
+        return mx.bfloat16  # it was trained with that range, and Gemma overflows float16's
     dtype: mx.Dtype = max(floats, key=lambda weight: weight.size).dtype
     return dtype
 

@@ -17,7 +17,7 @@ K = TypeVar("K", bound=KVBuffers)
 MAX_CHUNK = 512
 # MLX allocates for the operations that it has queued, not only the one that runs. These are the
 # numbers of MLP-wide and score-sized arrays that may be alive together.
-_LIVE_ACTIVATIONS = 16
+_LIVE_ACTIVATIONS = 48  # Metal holds several layers' worth until their command buffers end
 _LIVE_SCORES = 6
 _LOGIT_BYTES = 16
 

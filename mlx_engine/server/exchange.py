@@ -89,6 +89,9 @@ class Exchange(HttpResponse):
         await send({"type": "http.response.body"})
 
     async def _events(self) -> AsyncGenerator[Json | str, None]:
+        if isinstance(self._request, ChatRequest):  # the official client needs the choices opened in order
+            for index in range(len(self._responses)):
+                yield self._shapes.event(index, Chunk(""))
         try:
             async with aclosing(self._chunks()) as chunks:
                 async for index, chunk in chunks:

@@ -25,7 +25,12 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_the_default(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        # -1 is how other servers' clients say "no limit".
+        lifted = {"top_k": 0, "max_tokens": None}
+        given = given | {key: value for key, value in lifted.items() if given.get(key) == -1}
+        return {key: value for key, value in given.items() if value is not None}
 
 
 class StreamOptions(Body):

@@ -56,7 +56,7 @@ def _check_message(where: str, message: Any) -> Message:
     if not isinstance(role, str) or role not in _ROLES:
         raise InvalidRequestError(f"{where} has the role {reprlib.repr(role)}. Use {', '.join(_ROLES)}.")
     for key, value in message.items():
-        if key not in ("role", "content", *_EXTRA_KEYS.get(role, ())) and value:
+        if key not in ("role", "content", "cache_control", *_EXTRA_KEYS.get(role, ())) and value:
             raise InvalidRequestError(f"{where} has {key!r}, which the model would not see. Remove it.")
     content = "" if role == "assistant" and message.get("content") is None else message.get("content")
     checked: Message = {"role": _ROLES[role], "content": _content_text(where, content)}

@@ -59,3 +59,11 @@ def test_repetition_counts_the_prompt_but_presence_and_frequency_do_not():
     for token in (2, 2, 1):
         penalties.count(token)
     assert penalties.apply(mx.array([4.0, -4.0, 4.0, 4.0, 4.0])).tolist() == [2, -8.75, 1, 4, 7]
+
+
+@pytest.mark.parametrize("size", [12_800, 12_801])
+def test_the_likeliest_of_a_large_vocabulary_are_found_even_side_by_side(size):
+    logits = np.random.default_rng(0).normal(size=size).astype(np.float32)
+    logits[-9:] += 3
+    (pick,) = Sampler(size, []).submit(mx.array(logits)[None], [Row(Options(logprobs=20), 0, 0)]).read()
+    assert [token for token, _ in pick.logprobs[1:]] == np.argsort(-logits)[:20].tolist()

@@ -227,3 +227,64 @@ def test_a_round_trip_through_a_real_template(shared, real_tokenizer_folder, tmp
         message = engine.chat(HISTORY[:2], tools=tools).message
         result = {**HISTORY[3], "tool_call_id": message["tool_calls"][0]["id"]}
         assert engine.tokenizer.decode(prompt_of(engine, [*HISTORY[:2], message, result], tools=tools)) == expected
+
+
+def string_call(family, value):
+    if family == "gemma":
+        return f'<|tool_call>call:f{{a:<|"|>{value}<|"|>}}<tool_call|>'
+    return f'<tool_call>\n{{"name": "f", "arguments": {{"a": "{value}"}}}}\n</tool_call>'
+
+
+@pytest.mark.parametrize("family", ["qwen", "gemma"])
+@pytest.mark.parametrize(
+    ("keywords", "good", "bad"),
+    [
+        ({"format": "hostname", "pattern": "^(?!x)"}, "a.b", "x.b"),
+        ({"format": "date-time", "pattern": "^(?!x)"}, "2020-01-01T10:00:00Z", "2020-01-01T99"),
+        ({"pattern": r"^\p{L}+$"}, "é", "1"),
+        ({"enum": ["p", None], "pattern": "^(?!y)"}, "p", "x"),
+    ],
+    ids=range(4),
+)
+def test_a_bad_argument_is_prevented_or_reported(ask, family, keywords, good, bad):
+    options = {"tools": [tool("f", {"a": {"type": "string", **keywords}}, required=["a"])], "max_tokens": 80}
+    assert calls(ask(family, string_call(family, good), **options)) == [("f", {"a": good})]
+    try:
+        assert ("f", {"a": bad}) not in calls(ask(family, string_call(family, bad), **options))
+    except GrammarError as error:
+        assert "breaks the tool's" in str(error)
+
+
+@every_family
+def test_a_dangling_reference_is_refused_beforehand(engines, family):
+    with pytest.raises(GrammarError):
+        engines(family).chat("Hi", tools=[tool("f", {"a": {"$ref": "#/components/X"}})])
+
+
+@pytest.mark.parametrize(("before", "text"), [("\n ", ""), ("Sure.<|python_tag|>", "Sure.")])
+def test_llama_may_call_after_white_space_or_after_text_and_its_tag(ask, before, text):
+    response = ask("llama", before + CALL["llama"], tools=TOOLS)
+    assert (response.text, calls(response)) == (text, [("weather", ARGUMENTS)])
+
+
+@every_family
+def test_results_are_shown_in_the_order_of_their_calls(engines, family):
+    both = {**HISTORY[2], "tool_calls": [{**HISTORY[2]["tool_calls"][0], "id": call_id} for call_id in "12"]}
+    first, second = ({"role": "tool", "tool_call_id": call_id, "content": call_id} for call_id in "12")
+    prompts = [
+        prompt_of(engines(family), [HISTORY[1], both, *results]) for results in ((first, second), (second, first))
+    ]
+    assert prompts[0] == prompts[1]
+
+
+def test_gemma_4s_template_is_not_left_to_drop_or_misplace_anything(shared, tmp_path):
+    template = json.loads((shared / "chat-templates/gemma-4.json").read_text())["chat_template"]
+    call = {"id": "1", "function": {"name": "f", "arguments": {"type": None}}}
+    messages = [HISTORY[1], {"role": "assistant", "content": "Look.", "tool_calls": [call]}, HISTORY[3]]
+    with mlx_engine.load(write_model(tmp_path, "gemma", template)) as engine:
+        text = engine.tokenizer.decode(prompt_of(engine, messages, tools=[tool("f", {"type": {"enum": [7, None]}})]))
+        assert '{"type": {"enum": [7, null]}}' in text
+        assert "Look.\n<channel|><|tool_call>call:f{type:null}" in text
+        assert text.endswith("<tool_response|>")
+        with pytest.raises(InvalidRequestError, match="no call"):
+            engine.chat([HISTORY[1], HISTORY[3]])

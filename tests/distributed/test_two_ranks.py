@@ -1,6 +1,7 @@
 """Two real processes on loopback, over MLX's ring back end."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -25,6 +26,7 @@ from tests.server.http import call, start, wait_until
 
 NO_EOS = {"1": -100, "3": -100}
 ENDLESS = {"prompt": [5], "logit_bias": NO_EOS, "temperature": 1, "stream": True}
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def free_port():
@@ -60,8 +62,10 @@ def metric(server, name):
     return float(re.search(rf"^mlx_engine_{name} (.*)", call(server, "/metrics").text, re.MULTILINE)[1])
 
 
-@pytest.mark.parametrize("quantization", [None, tiny.FOUR_BITS], ids=["float32", "4-bit"])
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("family", "quantization"),
+    [("gemma3_text", tiny.FOUR_BITS), slow("gemma3_text", None), slow("llama", tiny.FOUR_BITS), slow("llama", None)],
+)
 def test_two_ranks_serve_the_replies_that_one_process_gives(tmp_path, family, quantization):
     folder = tiny.write_checkpoint(tmp_path / "model", family, quantization=quantization)
     prompts = [tiny.random_ids(97) + tiny.random_ids(3, seed) for seed in range(3)]
@@ -88,7 +92,7 @@ def test_two_ranks_serve_the_replies_that_one_process_gives(tmp_path, family, qu
         assert (leader.wait(30), follower.wait(30), follower.stdout.read() + follower.stderr.read()) == (0, 0, "")
 
 
-@pytest.mark.parametrize("family", ["gemma4_text", "qwen2"])
+@pytest.mark.parametrize("family", ["qwen2", slow("gemma2"), slow("gemma4_text")])
 def test_mlx_launch_needs_no_other_flag(checkpoint, family):
     launcher = [Path(sys.executable).with_name("mlx.launch"), "-n", "2", "--starting-port", str(free_port())]
     command = [
@@ -115,7 +119,7 @@ def test_mlx_launch_needs_no_other_flag(checkpoint, family):
         assert json.loads(done.stdout)["token_ids"] == engine.chat("Hi", max_tokens=20).token_ids
 
 
-@pytest.mark.parametrize(("victim", "is_busy"), [(1, True), (0, False)])
+@pytest.mark.parametrize(("victim", "is_busy"), [slow(1, True), slow(1, False), (0, False)])
 def test_killing_one_rank_ends_the_other(tmp_path, victim, is_busy):
     folder = tiny.write_checkpoint(tmp_path / "model", max_position_embeddings=50_000)
     with ranks(tmp_path, "serve", "-m", folder, "--port", 0) as processes, contextlib.ExitStack() as stack:
@@ -147,6 +151,7 @@ def test_a_rank_holds_about_half_the_layers_weights(tmp_path):
     folder = tiny.write_checkpoint(tmp_path, num_hidden_layers=8, hidden_size=128, intermediate_size=1024)
     before = mx.get_active_memory()
     network = share_of(folder, 1, 2)
+    mx.synchronize()
     whole = (folder / "model.safetensors").stat().st_size
     assert 0.5 * whole < network.weight_bytes <= mx.get_active_memory() - before < 0.55 * whole
 

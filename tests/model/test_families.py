@@ -60,6 +60,11 @@ def test_every_width_and_mode_stays_quantised(tmp_path, quantization):
     assert stats.weight_bytes == sum(w.nbytes for w in mx.load(str(folder / "model.safetensors")).values())
 
 
+@pytest.mark.parametrize("head_size", [64, 128, 256])  # Metal's fused attention takes only such sizes
+def test_real_head_sizes_match_past_the_window(tmp_path, head_size):
+    check_against_reference(tiny.write_checkpoint(tmp_path, "gemma3_text", head_dim=head_size), 2e-3)
+
+
 def test_quantising_while_loading_equals_a_quantised_checkpoint(checkpoint, tmp_path):
     stored = tiny.write_checkpoint(tmp_path, quantization={"bits": 4, "group_size": 64})
     check_against_reference(checkpoint(), 2e-3, stored, quantize=4)

@@ -41,6 +41,7 @@ def test_a_chat_equals_the_engines_whole_and_streamed_in_openais_own_types(serve
     whole = ChatCompletion.model_validate_json(call(server, "/v1/chat/completions", body).text, strict=True)
     streamed, last = events(server, "/v1/chat/completions", {**body, "stream_options": {"include_usage": True}})
     chunks = [ChatCompletionChunk.model_validate(event, strict=True) for event in streamed]
+    assert [(chunk.choices[0].index, chunk.choices[0].logprobs) for chunk in chunks[:2]] == [(0, None), (1, None)]
     assert (whole.model, last, chunks[-1].choices) == (server.engine.model.name, "[DONE]", [])
     for usage in (whole.usage, chunks[-1].usage):
         assert (usage.prompt_tokens, usage.completion_tokens) == (expected[0].usage.prompt_tokens, 16)
@@ -76,7 +77,7 @@ def test_null_means_the_default_and_harmless_parameters_are_accepted(client):
     parts = [{"role": "developer", "content": [{"type": "text", "text": "a"}]}, *HELLO]
     nulls = dict.fromkeys(["temperature", "n", "stop", "tools", "response_format", "stream", "audio"])
     extras = {"user": "u", "metadata": {"a": "b"}, "store": False, "max_completion_tokens": 8}
-    reply = client.chat.completions.create(messages=parts, extra_body=nulls, **extras, **SHORT)
+    reply = client.chat.completions.create(messages=parts, extra_body=nulls | {"top_k": -1}, **extras, **SHORT)
     plain = client.chat.completions.create(messages=[{"role": "system", "content": "a"}, *HELLO], **SHORT)
     assert reply.choices == plain.choices
 
