@@ -127,6 +127,7 @@ mlx_engine.Tokenizer.load({str(folder)!r}).encode_chat("a")
 assert "mlx" not in sys.modules and "mlx_lm" not in sys.modules
 engine = mlx_engine.load({str(folder)!r})
 assert resource.getrlimit(resource.RLIMIT_NOFILE) == (512, 1024)
+assert "transformers" not in sys.modules
 unread = engine.complete("the interpreter must exit cleanly under a running reply")
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)

@@ -1,3 +1,5 @@
 """The benchmark: this engine beside mlx-lm, in one process."""
 
-import mlx_engine.model.upstream  # noqa: F401 - MLX and mlx-lm must first be imported our way
+from mlx_engine.model.upstream import import_keeping_file_limit
+
+import_keeping_file_limit("mlx_lm")  # the baseline is the package as its users import it

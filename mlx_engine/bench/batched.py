@@ -48,7 +48,7 @@ def batch(arena: Arena) -> Iterator[Result]:
 
 
 def host_bound(arena: Arena) -> Iterator[Result]:
-    ours, theirs = _race(arena.host_bound, arena.repeats)
+    ours, theirs = _race(arena.host_bound, 3 * arena.repeats)
     yield Result("host-bound, 8 mixed requests", "tokens/s", _rates(ours), _rates(theirs), at_least=0.8)
 
 

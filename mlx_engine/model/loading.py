@@ -13,7 +13,7 @@ from mlx_engine.device import Device
 from mlx_engine.errors import ModelLoadError, one_line
 from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.model.llama2c import Llama2cFile
-from mlx_engine.model.upstream import load_model, model_classes
+from mlx_engine.model.upstream import load_lazily, model_classes
 from mlx_engine.sizes import format_size
 
 _READ_AT_ONCE = 64 * 10**6
@@ -80,7 +80,7 @@ def weight_bytes(model: Any) -> int:
 def _lazy_model(checkpoint: Checkpoint) -> Any:
     overrides = checkpoint.architecture.for_mlx_lm(checkpoint.has_head)
     with _explaining_failure(checkpoint):
-        return _text_part(load_model(checkpoint.files.folder, lazy=True, model_config=overrides)[0])
+        return _text_part(load_lazily(checkpoint.files.folder, overrides))
 
 
 def _text_part(model: Any) -> Any:
