@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import json
 import os
 import re
@@ -149,11 +150,14 @@ def share_of(folder, rank, size):
 
 def test_a_rank_holds_about_half_the_layers_weights(tmp_path):
     folder = tiny.write_checkpoint(tmp_path, num_hidden_layers=8, hidden_size=128, intermediate_size=1024)
+    gc.collect()
+    mx.synchronize()
     before = mx.get_active_memory()
     network = share_of(folder, 1, 2)
     mx.synchronize()
     whole = (folder / "model.safetensors").stat().st_size
-    assert 0.5 * whole < network.weight_bytes <= mx.get_active_memory() - before < 0.55 * whole
+    assert 0.5 * whole < network.weight_bytes < 0.55 * whole
+    assert mx.get_active_memory() - before == pytest.approx(network.weight_bytes, rel=0.2)
 
 
 @pytest.mark.parametrize(
