@@ -1,7 +1,10 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
+from mlx_engine import Tokenizer
+from tests.scripted import script, write_model
 from tests.tiny import NO_EOS
 
 SHORT = ("--max-tokens", 6, "--logit-bias", "1=-100", "--logit-bias", "3=-100")
@@ -46,3 +49,10 @@ def test_an_expected_error_is_one_line_and_a_failing_status(cli, arguments, stdi
     done = cli("generate", "-m", "/no/such/folder", *arguments, stdin=stdin)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert reason in done.stderr
+
+
+def test_reasoning_goes_to_stderr_and_only_the_answer_to_stdout(cli, tmp_path, monkeypatch):
+    folder = write_model(tmp_path / "model", "qwen")
+    script(monkeypatch, SimpleNamespace(tokenizer=Tokenizer.load(folder)), "<think>\nHm.\n</think>\n\nYes")
+    done = cli("generate", "Hi", "-m", folder)
+    assert (done.stdout, done.stderr.strip()) == ("Yes\n", "Hm.")
