@@ -156,8 +156,7 @@ def test_a_rank_holds_about_half_the_layers_weights(tmp_path):
     network = share_of(folder, 1, 2)
     mx.synchronize()
     whole = (folder / "model.safetensors").stat().st_size
-    assert 0.5 * whole < network.weight_bytes < 0.55 * whole
-    assert mx.get_active_memory() - before == pytest.approx(network.weight_bytes, rel=0.2)
+    assert 0.5 * whole < network.weight_bytes <= mx.get_active_memory() - before < 0.55 * whole
 
 
 @pytest.mark.parametrize(
