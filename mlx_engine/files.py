@@ -47,8 +47,10 @@ class ModelFiles:
         if name and os.path.exists(path):  # noqa: PTH110
             if revision is not None:
                 raise ModelLoadError(f"{name} is local, so it has no revision {revision!r}. Leave it out.")
-            if path.is_dir() or path.is_file():
-                return cls(name, path) if path.is_dir() else cls(name, path.parent, file=path.name)
+            if path.is_dir():
+                return cls(name, path)
+            if path.is_file():
+                return cls(name, path.parent, file=path.name)
         elif isinstance(source, str) and _HUB_ID.fullmatch(name):
             folder = _snapshot(
                 name, revision, _METADATA, lambda at: any((at / n).exists() for n in (needs, "tokenizer.model"))

@@ -139,11 +139,10 @@ def _abilities(tokenizer: Tokenizer) -> dict[str, str] | None:
     if not tokenizer.chat_template_source:
         return None
     dialect = Dialect.of(tokenizer)
-    is_switchable = "enable_thinking" in tokenizer.chat_template_source
     return {
         "system": "native" if tokenizer.has_system_role else "folded",
         "tools": "native" if dialect.is_native else "prompted",
-        "thinking": "no" if dialect.thinking is None else "switchable" if is_switchable else "always",
+        "thinking": "no" if dialect.thinking is None else "switchable" if dialect.can_switch_thinking else "always",
     }
 
 

@@ -50,6 +50,7 @@ To call one, write this, with its arguments as a JSON object:
 @dataclass(frozen=True)
 class Dialect:
     thinking: Thinking | None
+    can_switch_thinking: bool
     calling: Calling
     is_native: bool  # whether the template knows of tools; if not, the prompt describes them
     tokens: frozenset[str]  # the markers that are control tokens, not text
@@ -74,7 +75,9 @@ class Dialect:
             GEMMA_QUOTE,
             *((thinking.opening, thinking.closing) if thinking else ()),
         }
-        return cls(thinking, calling, native is not None, frozenset(markers & controls.keys()))
+        return cls(
+            thinking, "enable_thinking" in source, calling, native is not None, frozenset(markers & controls.keys())
+        )
 
     def present(self, messages: list[Message], tools: list[dict[str, Any]]) -> tuple[list[Message], dict[str, Any]]:
         """The messages, and the template's variables, that show the model its tools and their use so far."""

@@ -52,8 +52,9 @@ class _Writer:
         calling = self._dialect.calling
         opening, closing = self._marker(calling.opening), self._marker(calling.closing)
         is_token = calling.opening in self._dialect.tokens
+        arguments = self._gemma_arguments if calling is GEMMA else self._json_arguments
         bodies = [
-            f"{_literal(calling.head.replace('NAME', tool.name))} {self._arguments(tool, f'tool{index}')}"
+            f"{_literal(calling.head.replace('NAME', tool.name))} {arguments(tool, f'tool{index}')}"
             for index, tool in enumerate(toolbox.callable)
         ]
         self._lines.append(f"call: ({' | '.join(bodies)}) {_literal(calling.tail)} {closing}")
@@ -73,18 +74,22 @@ class _Writer:
         self._lines += [f"FREE: {_TEXT}", f"lead[lazy]: FREE {opening}"]
         return f"FREE | lead {calls}"
 
-    def _arguments(self, tool: Tool, name: str) -> str:
+    def _json_arguments(self, tool: Tool, name: str) -> str:
         try:
-            if self._dialect.calling is not GEMMA:
-                self._lines.append(f"{name}: {_checked_rule(tool, lenient=False)}")
-                return name
+            rule = _checked_rule(tool, lenient=False)
+        except GrammarError as error:
+            if tool.is_strict:
+                raise GrammarError(f"In the tool {tool.name}: {error}") from error
+            rule = _checked_rule(tool, lenient=True)
+            self._unenforced.add(tool.name)
+        self._lines.append(f"{name}: {rule}")
+        return name
+
+    def _gemma_arguments(self, tool: Tool, name: str) -> str:
+        try:
             rules = ArgumentRules(tool.closed_parameters, name, self._marker(GEMMA_QUOTE))
         except GrammarError as error:
-            if tool.is_strict or self._dialect.calling is GEMMA:
-                raise GrammarError(f"In the tool {tool.name}: {error}") from error
-            self._lines.append(f"{name}: {_checked_rule(tool, lenient=True)}")
-            self._unenforced.add(tool.name)
-            return name
+            raise GrammarError(f"In the tool {tool.name}: {error}") from error
         if rules.gaps and tool.is_strict:
             raise GrammarError(
                 f"In the strict tool {tool.name}, {rules.gaps[0]} cannot be enforced in Gemma 4's calls."

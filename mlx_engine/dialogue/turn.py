@@ -47,7 +47,7 @@ def prepare_turn(
     for tool in toolbox.shown:
         tool.check_schema()
     messages, variables = dialect.present(messages, [tool.declaration for tool in toolbox.shown])
-    prompt = tokenizer.chat_prompt(messages, variables | _thinking_switch(tokenizer, dialect, thinking), find_branches)
+    prompt = tokenizer.chat_prompt(messages, variables | _thinking_switch(dialect, thinking), find_branches)
     reasoning = "none"
     if markers := dialect.thinking:
         tail = [tokenizer.id_to_token(token) for token in prompt.ids[-_PROMPT_TAIL:]]
@@ -61,10 +61,10 @@ def prepare_turn(
     return prompt, ReplyForm(answer, grammar, dialect, reasoning, bool(toolbox.callable), unenforced)
 
 
-def _thinking_switch(tokenizer: Tokenizer, dialect: Dialect, thinking: bool | None) -> dict[str, Any]:
+def _thinking_switch(dialect: Dialect, thinking: bool | None) -> dict[str, Any]:
     if not isinstance(thinking, bool | None):
         raise InvalidRequestError(f"thinking must be True or False, not {thinking!r}.")
-    if thinking is not None and "enable_thinking" in tokenizer.chat_template_source:
+    if thinking is not None and dialect.can_switch_thinking:
         return {"enable_thinking": thinking}
     if thinking not in (None, dialect.thinking is not None):
         raise InvalidRequestError(f"This model's template cannot switch thinking {'on' if thinking else 'off'}.")

@@ -48,10 +48,8 @@ class Grammar:
         model: Any = source if isinstance(source, type) and hasattr(source, "model_json_schema") else None
         if model is None and not isinstance(source, Mapping | bool):
             raise GrammarError(f"A schema must be a dict or a pydantic model, not {reprlib.repr(source)}.")
-        from mlx_engine.grammar.pydantic_schema import model_schema  # pydantic is slow to import
-
         try:
-            document = model_schema(model) if model else source
+            document = _model_schema(model) if model else source
             text = json.dumps(document, ensure_ascii=False, allow_nan=False, default=_plain_mapping)
         except (TypeError, ValueError, RuntimeError) as error:
             raise GrammarError(f"The schema cannot be written as JSON ({one_line(error)}).") from error
@@ -116,6 +114,12 @@ def _schema_grammar(text: str, model: Any) -> Grammar:
     return Grammar(
         lark.Lark("start: " + schema.json_rule(json.loads(text), closes_objects=model is not None)), True, model
     )
+
+
+def _model_schema(model: Any) -> Any:
+    from mlx_engine.grammar.pydantic_schema import model_schema  # slow to import, and a dict does not need it
+
+    return model_schema(model)
 
 
 def _plain_mapping(value: Any) -> dict[str, Any]:
