@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,14 +59,15 @@ def run(
         if len(results.finished) == total:
             results.prune()
         else:
-            if results.has_format_1:
-                note(f"{output} does not record the model's files or default sampling. They are taken to be the same.")
             lines = (line for line in read_lines(source) if line.number not in results.finished)
             with load(loading) as engine, LiveView(engine, total, len(results.finished)) as view:
                 engine.check_options(**options)
+                if results.has_format_1 and not identity.has_own_sampling:
+                    note(f"The results in {output} were made without the family's default sampling. So are the rest.")
+                    engine.model = replace(engine.model, defaults={})
                 results.prune()  # only now, so that a run which cannot start costs nothing
                 for line, outcome in _outcomes(engine, job, lines, _QUEUED_PER_RUNNING * loading.max_running):
-                    results.write(record := _record(line, outcome) | identity.stamp(line))
+                    results.write(line, record := _record(line, outcome) | identity.stamp(line))
                     view.done += 1
                     failures += "error" in record
                     if "error" in record and failures <= _ERRORS_SHOWN:
@@ -95,14 +97,10 @@ def _outcomes(
 
 
 def _record(line: Line, outcome: Response | EngineError) -> dict[str, Any]:
-    record: dict[str, Any] = {"line": line.number}
-    if "id" in line.fields:
-        record["id"] = line.fields["id"]
     try:
         if isinstance(outcome, EngineError):
             raise outcome
         check_constraint_met(outcome)
-        record |= describe(outcome)
+        return describe(outcome)
     except EngineError as error:
-        record["error"] = f"Line {line.number}: {error}"
-    return record
+        return {"error": f"Line {line.number}: {error}"}

@@ -7,11 +7,14 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from mlx_engine.cli.batch_input import Job, Line
 from mlx_engine.cli.flags import ConstraintFlags, SamplingFlags
 from mlx_engine.settings import Settings
+
+if TYPE_CHECKING:
+    from mlx_engine.model.checkpoint import Checkpoint
 
 Record = dict[str, Any]
 _HIGHEST_SEARCHED = 2**17
@@ -22,6 +25,9 @@ class Identity:
     flags: dict[str, Any]  # all that change results. Those left out are absent, so a new flag breaks no stored run.
     model: str  # a hash of the model's files
     job: Job
+    # Results in format 1 have no such hash, and are judged by these two.
+    replaced_at: float  # when those files last took the place of others
+    has_own_sampling: bool
     _found: list[int | None] = field(default_factory=list)  # the limit behind the last record
 
     @classmethod
@@ -33,7 +39,11 @@ class Identity:
             flags["model"] = str(Path(loading.model).resolve())
         given = {name: value for name, value in flags.items() if value is not None}
         texts = {name: value.read_text("utf-8-sig") for name, value in given.items() if isinstance(value, Path)}
-        return cls(given | texts, _hash_model(loading), job)
+        checkpoint = _fetched(loading)
+        files, paths = checkpoint.files, checkpoint.paths(loading.tokenizer)
+        is_only_revision = files.from_hub and len(list(files.folder.parent.iterdir())) == 1
+        replaced_at = 0 if is_only_revision else max(path.stat().st_ctime for path in paths)
+        return cls(given | texts, _hash(paths), job, replaced_at, (files.folder / "generation_config.json").exists())
 
     @property
     def max_tokens(self) -> int | None:
@@ -78,15 +88,19 @@ def _json(value: Any) -> str:
     return json.dumps(value, sort_keys=True)
 
 
-def _hash_model(loading: Settings) -> str:
-    """Of every byte, since a fine-tune may change few of them, and copying a folder changes its times."""
+def _fetched(loading: Settings) -> "Checkpoint":
     from mlx_engine.model.checkpoint import Checkpoint
     from mlx_engine.model.device import Device  # these two bring in MLX
 
     checkpoint = Checkpoint.open(loading.model or Device.detect().default_model, loading.revision)
     checkpoint.fetch_weights()
+    return checkpoint
+
+
+def _hash(paths: list[Path]) -> str:
+    """Of every byte, since a fine-tune may change few of them, and copying a folder changes its times."""
     digest = hashlib.sha256()
-    for path in checkpoint.paths(loading.tokenizer):
+    for path in paths:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:16]

@@ -1,6 +1,7 @@
 """Reads a batch's JSONL input a line at a time, and turns a line into a request."""
 
 import json
+import secrets
 import string
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from mlx_engine.engine import Engine
 
 MAX_LINE = 16_000_000  # characters
+_MARK = secrets.token_hex(16)
 _CONSTRAINTS: dict[str, Any] = {
     "grammar": Grammar.gbnf,
     "schema": Grammar.json_schema,
@@ -40,6 +42,12 @@ class Line:
     number: int
     fields: dict[str, Any]
     problem: str | None = None
+    text: str = ""
+
+    def as_written(self, name: str) -> str:
+        """A field as JSON, with each number in the line's own digits. A float would turn 1.10 into 1.1."""
+        value = json.loads(self.text, parse_float=lambda number: _MARK + number + _MARK)[name]
+        return json.dumps(value, ensure_ascii=False).replace(f'"{_MARK}', "").replace(f'{_MARK}"', "")
 
 
 def read_lines(path: Path) -> Iterator[Line]:
@@ -64,7 +72,7 @@ def _parse(number: int, text: str) -> Line:
         return Line(number, {}, f"It is not JSON ({error.msg} at column {error.colno}). Put one object on each line.")
     except ValueError as error:
         return Line(number, {}, f"It cannot be read whole ({one_line(error)}).")
-    return Line(number, fields) if isinstance(fields, dict) else Line(number, {}, "It is not a JSON object.")
+    return Line(number, fields, text=text) if isinstance(fields, dict) else Line(number, {}, "It is not a JSON object.")
 
 
 class Template:
@@ -80,11 +88,11 @@ class Template:
         if "" in self.names or not self.names or any(spec or conversion for _, _, spec, conversion in self._parts):
             raise InvalidRequestError("--template needs plain fields such as {passage}. Write a brace as {{ or }}.")
 
-    def fill(self, fields: dict[str, Any]) -> str:
+    def fill(self, line: Line) -> str:
+        fields = line.fields
         if missing := sorted(name for name in self.names if fields.get(name) is None):
             raise InvalidRequestError(f"It has no value for the template's {{{missing[0]}}}.")
-        values = {name: fields[name] for name in self.names}
-        texts = {n: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for n, v in values.items()}
+        texts = {name: fields[name] if isinstance(fields[name], str) else line.as_written(name) for name in self.names}
         return "".join(literal + (texts[name] if name else "") for literal, name, _, _ in self._parts)
 
 
@@ -101,7 +109,7 @@ class Job:
     def submit(self, engine: "Engine", line: Line) -> Response:
         if line.problem:
             raise InvalidRequestError(line.problem)
-        fields = self._own_fields(line.fields)
+        fields = self._own_fields(line)
         options = self.options | {name: fields[name] for name in (*OPTION_NAMES, *_CHAT_OPTIONS) if name in fields}
         if len(constraints := fields.keys() & _CONSTRAINTS) > 1:
             raise InvalidRequestError(f"A reply takes one constraint, not {' and '.join(sorted(constraints))}.")
@@ -142,10 +150,10 @@ class Job:
             names.append("thinking")
         return {name: fields[name] for name in names if fields.get(name) is not None}
 
-    def _own_fields(self, given: dict[str, Any]) -> dict[str, Any]:
-        fields = {name: value for name, value in given.items() if value is not None}
+    def _own_fields(self, line: Line) -> dict[str, Any]:
+        fields = {name: value for name, value in line.fields.items() if value is not None}
         if self.template:
-            return self._options_among(fields) | {"prompt": self.template.fill(fields)}
+            return self._options_among(fields) | {"prompt": self.template.fill(line)}
         if unknown := sorted(fields.keys() - {"id", "prompt", "messages", *OPTION_FIELDS}):
             raise InvalidRequestError(f"{unknown[0]!r} is not an option. Correct it, or use it in a --template.")
         if self.raw and "messages" in fields:

@@ -46,6 +46,11 @@ class Results:
                 self.has_format_1 |= stands and "model_hash" not in record
         if stored:
             raise self._foreign(min(stored))
+        if self.has_format_1 and len(self.finished) < total and identity.replaced_at > self._path.stat().st_mtime:
+            raise InvalidRequestError(
+                f"The model's files were replaced after {self._path} was written, and its format does not say which "
+                "model wrote it. Choose another output file or, if the model is the same, `touch` this one."
+            )
         return total
 
     def prune(self) -> None:
@@ -54,8 +59,9 @@ class Results:
         if not is_whole or sum(map(len, self._kept())) != self._file.seek(0, os.SEEK_END):
             self._rewrite()
 
-    def write(self, record: dict[str, Any]) -> None:
-        self._file.write(json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+    def write(self, line: Line, record: Record) -> None:
+        start = f'{{"line": {line.number}, ' + (f'"id": {line.as_written("id")}, ' if "id" in line.fields else "")
+        self._file.write((start + json.dumps(record, ensure_ascii=False)[1:] + "\n").encode(errors="backslashreplace"))
         self._file.flush()
 
     def close(self) -> None:

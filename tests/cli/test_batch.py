@@ -1,5 +1,6 @@
 import fcntl
 import json
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tests.scripted import script, spell_call, tool
 
 LINES = [{"prompt": f"Question {n}", "seed": n} for n in range(5)]
 OUT = Path("out.jsonl")
+FORMAT_2 = ("max_tokens", "model_hash")
 
 
 @pytest.fixture
@@ -190,3 +192,33 @@ def test_two_runs_cannot_share_an_output(batch):
 def test_the_budget_bar_has_a_segment_for_each_sequence_and_for_the_cache(engine):
     stats = replace(engine.stats(), kv_budget=100, kv_sequence_bytes=(30, 1, 19), kv_cached_bytes=20)
     assert budget_bar(stats, 10).plain == "███▓█░░···"
+
+
+def test_a_number_keeps_its_own_digits(batch, engine):
+    assert batch(b'{"id": [0.12345678901234567890], "v": 1.10}', "--template", "Version {v}").returncode == 0
+    assert OUT.read_text().startswith('{"line": 1, "id": [0.12345678901234567890], "text": ')
+    assert replies() == [expected(engine, "Version 1.10")]
+
+
+def as_format_1():
+    OUT.write_text("".join(json.dumps({k: v for k, v in r.items() if k not in FORMAT_2}) + "\n" for r in records()))
+
+
+def test_results_in_format_1_are_not_mixed_with_those_of_a_model_that_was_replaced(batch, folder):
+    batch(LINES[:2], model=folder)
+    as_format_1()
+    before = OUT.read_bytes()
+    os.utime(OUT, (0, (folder / "model.safetensors").stat().st_ctime - 1))
+    assert batch(LINES[:2], model=folder).returncode == 0
+    assert "were replaced" in batch(LINES, model=folder).stderr
+    assert OUT.read_bytes() == before
+    OUT.touch()
+    assert (batch(LINES, model=folder).returncode, len(records())) == (0, len(LINES))
+
+
+def test_results_in_format_1_go_on_with_the_sampling_that_made_them(batch, folder, engine):
+    (folder / "generation_config.json").unlink()
+    batch(LINES[:1], model=folder, max_tokens=30)
+    as_format_1()
+    batch(LINES, model=folder, max_tokens=30)
+    assert replies()[1:] == [expected(engine, line["prompt"], seed=line["seed"], max_tokens=30) for line in LINES[1:]]
