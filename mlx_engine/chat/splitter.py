@@ -11,9 +11,11 @@ from mlx_engine.chat.formats import BLANK, GEMMA, GEMMA_QUOTE, LLAMA, Dialect, b
 from mlx_engine.chat.prompt import Reasoning
 from mlx_engine.chat.tools import Tool
 from mlx_engine.errors import EngineError
-from mlx_engine.grammar.lark import BARE_KEY
+from mlx_engine.grammar.lark import BARE_KEY_END
 from mlx_engine.response.chunks import ToolCall
 from mlx_engine.text.stream import Beginnings
+
+_KEY_END = re.compile(BARE_KEY_END)
 
 
 @dataclass
@@ -153,7 +155,17 @@ class Splitter:
 
 def _gemma_to_json(text: str, quote: str) -> str:
     """Gemma 4 writes {city:<|"|>Oslo<|"|>,days:2}: JSON with bare keys, and a token for the quote."""
-    parts = text.split(quote)
-    parts[1::2] = (json.dumps(string) for string in parts[1::2])
-    parts[::2] = (re.sub(f"(?<=[{{,]){BARE_KEY}(?=:)", lambda key: json.dumps(key[0]), bare) for bare in parts[::2])
-    return "".join(parts)
+    written: list[str] = []
+    opened: list[str] = []
+    for index, part in enumerate(text.split(quote)):
+        place = len(part) * (index % 2)
+        written += [json.dumps(part)] * (index % 2)
+        while place < len(part):
+            written.append(char := part[place])
+            place += 1
+            opened = [*opened, char] if char in "{[" else opened[:-1] if char in "}]" else opened
+            is_at_key = char in "{," and opened[-1] == "{" and part[place : place + 1] not in ("", "}")
+            if is_at_key and (end := _KEY_END.search(part, place)):
+                written.append(json.dumps(part[place : end.start()]))
+                place = end.start()
+    return "".join(written)

@@ -34,6 +34,10 @@ class ReplyForm:
         grammar = reply_grammar(dialect, toolbox, answer, reasoning) if answer or toolbox.callable else None
         return cls(answer, grammar, dialect, reasoning, toolbox.callable)
 
+    @property
+    def has_schemas(self) -> bool:
+        return bool(self.tools or (self.answer and self.answer.schema))
+
     def splitter(self) -> Splitter | None:
         if self.dialect is None:
             return None

@@ -11,7 +11,8 @@ from mlx_engine.errors import GrammarError
 NO_FORCING = '%llguidance {"no_forcing": true}'
 # Starts a rule's last alternative where it is one that a model should not be pushed into: see trial.py.
 DETOUR = "\n  | "
-BARE_KEY = r"[^:,{}\[\]][^:,{}]*"  # a key in Gemma 4's notation, which has no quotes around it
+# Gemma 4 puts no quotes around a key. It ends at the first colon that a whole value, or an opening, follows.
+BARE_KEY_END = r":(?=[{\[]|\Z|(?:true|false|null|-?[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?)[,}])"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -104,6 +104,12 @@ class TokenTable:
         table = [bytes([byte]) for byte in range(256)] + [name.encode() for name in names]
         return cls(table, ids.values(), (), lambda text: list(text.encode()), ids.get)
 
+    @cached_property
+    def after_digits(self) -> list[int]:
+        """The tokens with which a fraction or an exponent starts."""
+        starts = re.compile(rb"\.[0-9]*|[eE][+-]?[0-9]*").fullmatch
+        return [row for row, data in enumerate(self.bytes) if starts(data)]
+
     def spell(self, token: TokenReference) -> str:
         found = self._find(token.id_or_name) if isinstance(token.id_or_name, str) else token.id_or_name
         if found is None or found >= self.rows:
@@ -128,8 +134,7 @@ class Matcher:
     """One reply's place in a grammar."""
 
     def __init__(self, lark: Lark, table: TokenTable) -> None:
-        self._rows, self._eos_ids, self._encode = table.rows, table.eos_ids, table.encode
-        self._bytes, self._knows_forced_text = table.bytes, not (lark.tokens or lark.allows_any_tokens)
+        self.table, self._knows_forced_text = table, not (lark.tokens or lark.allows_any_tokens)
         self._mask: Mask | None = None
         source = lark.with_tokens(table.spell)
         self._backend = _on_deep_stack(lambda: LLMatcher(table.backend, source, log_level=0, limits=_limits(lark)))
@@ -157,7 +162,7 @@ class Matcher:
         if self._mask is None:
             allowed = self._next_rows()
             allowed[self._unwritten] = False
-            allowed[self._eos_ids] = self.is_satisfied
+            allowed[self.table.eos_ids] = self.is_satisfied
             if not allowed.any():
                 raise GrammarError("No token of this model can continue the constrained reply.")
             self._mask = allowed
@@ -167,7 +172,7 @@ class Matcher:
         """Likely tokens for the text that must come next."""
         if self._knows_forced_text:
             text = self._backend.compute_ff_bytes()[:_MOST_FORCED_BYTES].decode(errors="ignore")
-            return self._encode(text)[:most] if text else []
+            return self.table.encode(text)[:most] if text else []
         # Elsewhere that call would write out any length of text, and it trips over token references.
         forced: list[int] = []
         walker = self
@@ -198,13 +203,14 @@ class Matcher:
         """The longest allowed token, if all the others are only shorter pieces of it."""
         if self.is_satisfied or np.count_nonzero(self.mask()) > _MOST_PIECES:
             return None
-        *others, longest = sorted(map(int, np.flatnonzero(self.mask())), key=lambda token: len(self._bytes[token]))
-        return longest if all(self._bytes[longest].startswith(self._bytes[other]) for other in others) else None
+        spelt = self.table.bytes
+        *others, longest = sorted(map(int, np.flatnonzero(self.mask())), key=lambda token: len(spelt[token]))
+        return longest if all(spelt[longest].startswith(spelt[other]) for other in others) else None
 
     def _next_rows(self) -> Mask:
         bits = np.frombuffer(self._backend.compute_bitmask(), np.uint8)
         self._check("No token of this model can continue the constrained reply")
-        return np.unpackbits(bits, count=self._rows, bitorder="little").view(np.bool_)
+        return np.unpackbits(bits, count=self.table.rows, bitorder="little").view(np.bool_)
 
     def _check(self, problem: str) -> None:
         # An error state looks like a normal stop unless it is asked about.

@@ -1,39 +1,86 @@
-"""Lets a model write a bounded number with an exponent, without ever pushing it into one.
+"""Lets a model write a value in a rare spelling, without ever pushing it into one.
 
 Between 0 and 1, "8.5" must be allowed, as the start of 8.5e-05. But a model that means 8.5, or 85, would then be
-forced to add the exponent. So such digits are on trial: they are held back, and the model goes on with no mask. If
-it does not write the exponent by itself, they are taken back, and it chooses again among the plain spellings.
+forced to add the exponent. So such tokens are on trial: they are held back, and the model goes on with no mask. If
+it does not finish the spelling by itself, they are taken back, and it chooses again among the plain spellings.
+
+An integer that it writes as 2.5e3 or 3.0 is taken back too, and the next masks lead it through 2500 or 3.
 """
 
+import re
+from decimal import Decimal
 from typing import Literal
 
+import numpy as np
+
+from mlx_engine.errors import GrammarError
 from mlx_engine.grammar.matcher import Mask, Matcher
+
+_LONGEST_NUMBER = 64
+_LAST_NUMBER = re.compile(rb"[0-9][0-9.]*\Z")
+_NUMBER = re.compile(rb"(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
+_UNFINISHED = re.compile(rb"[0-9]+(?=[.eE])(\.[0-9]*)?([eE][+-]?[0-9]{0,3})?")
+_IS_MEANT = re.compile(rb"[0-9][eE][+-]?[0-9]|:")  # an exponent, or the end of a key in Gemma 4's notation
 
 
 class Trial:
-    def __init__(self, full: Matcher, plain: Matcher) -> None:
-        """The caller advances `full`, by the tokens that are taken. `plain` is the same grammar with no exponents."""
-        self._full, self._plain = full, plain
+    def __init__(self, full: Matcher, plain: Matcher | None) -> None:
+        """The caller advances `full`, by the tokens that are taken. `plain` is the same grammar with no detours."""
+        self._full, self._plain, self._table = full, plain, full.table
+        self._number = b""  # with which the taken tokens end
         self._held: list[int] = []
+        self._led: list[int] = []  # the tokens that come next
         self._has_failed = False
-        self.is_over = False  # once an exponent is written, `plain` cannot follow the reply
 
-    def judge(self, token: int, data: bytes) -> Literal["take", "hold", "undo"]:
-        """What to do with a token, whose bytes are `data`, and with those that are held."""
-        self._has_failed = False
-        if not self._held and self._plain.count_allowed([token]):
-            self._plain.accept(token)
+    def judge(self, token: int, may_hold: bool) -> Literal["take", "hold", "undo"]:
+        """What to do with a token, and with those that are held."""
+        self._has_failed, self._led = False, self._led[1:] if self._led[:1] == [token] else []
+        if not self._held and (self._plain or self._full).count_allowed([token]):
+            if self._plain:
+                self._plain.accept(token)
+            found = _LAST_NUMBER.search((self._number + self._table.bytes[token])[-_LONGEST_NUMBER:])
+            self._number = found[0] if found else b""
             return "take"
         self._held.append(token)
-        if self._full.count_allowed(self._held) < len(self._held):
-            self._held, self._has_failed = [], True
-            return "undo"
-        self.is_over = b"e" in data.lower()
-        return "take" if self.is_over else "hold"
+        written = self._number + b"".join(self._table.bytes[each] for each in self._held)
+        if self._full.count_allowed(self._held) == len(self._held):
+            if may_hold and not _IS_MEANT.search(written):
+                return "hold"
+            self._plain, self._held, self._number = None, [], b""  # it cannot follow the reply from here
+            return "take"
+        if may_hold and len(written) < _LONGEST_NUMBER and _UNFINISHED.fullmatch(written):
+            return "hold"
+        self._led, self._held, self._has_failed = self._as_integer(written, token), [], True
+        return "undo"
 
     def mask(self) -> Mask | None:
-        return None if self._held else (self._plain if self._has_failed else self._full).mask()
+        if self._held:
+            return None
+        if not (self._has_failed or self._led):
+            return self.widened(self._full.mask(), self._number)
+        mask = (self._plain or self._full).mask()
+        return np.arange(len(mask)) == self._led[0] if self._led and mask[self._led[0]] else mask
+
+    def widened(self, mask: Mask, before: bytes) -> Mask:
+        """After a digit, the model may try a point or an exponent."""
+        if before[-1:].isdigit() and not mask[self._table.after_digits].all():
+            mask = mask.copy()
+            mask[self._table.after_digits] = True
+        return mask
 
     def count_allowed(self, tokens: list[int]) -> int:
         """How many of `tokens` could come next with no trial."""
-        return 0 if self._held else self._plain.count_allowed(tokens)
+        return 0 if self._held or self._led else (self._plain or self._full).count_allowed(tokens)
+
+    def _as_integer(self, written: bytes, last: int) -> list[int]:
+        """The tokens that finish the number in digits alone, and then `last`, with which the model ended it."""
+        found = _NUMBER.match(written)
+        if not (self._number.isdigit() and found and found.lastindex):
+            return []
+        value, taken = Decimal(found[0].decode()), self._number.decode()
+        if value != int(value) or written[found.end() :] != self._table.bytes[last]:
+            return []
+        if not (digits := str(int(value))).startswith(taken):
+            raise GrammarError(f"The model wrote an integer as {found[0].decode()}. Ask for it in digits alone.")
+        tokens = self._table.encode(digits[len(taken) :]) if digits != taken else []
+        return [*tokens, last] if (self._plain or self._full).count_allowed(tokens) == len(tokens) else []

@@ -88,7 +88,7 @@ class Generation(Sequence):
         self._penalties = Penalties(options, self.tokens) if Penalties.are_needed(options) else None
         if start:
             self._matcher, self._helper = start.fork(), Helper(pool)
-            self._trial = Trial(self._matcher, start.plain.fork()) if start.plain else None
+            self._trial = Trial(self._matcher, start.plain and start.plain.fork()) if self._form.has_schemas else None
         if speculates and self.request.max_length - len(self.tokens) > 2:
             self._guesser = Guesser(self.tokens, self._matcher.forced_tokens if self._matcher else None)
 
@@ -110,6 +110,8 @@ class Generation(Sequence):
         if self._helper and self._matcher and guesses:
             masks = self._helper.masks_after(self._matcher, list(guesses))
         for guess, mask in zip(guesses, masks, strict=False):
+            if self._trial and mask is not None:
+                mask = self._trial.widened(mask, self._tokenizer.id_to_bytes(guess))
             penalties = penalties.after(guess) if penalties else None
             draws.append(draws[-1]._replace(position=draws[-1].position + 1, penalties=penalties, mask=mask))
         return draws
@@ -141,12 +143,11 @@ class Generation(Sequence):
         picks, self._held = (*self._held, pick), ()
         verdict: Verdict = 0
         if self._trial and (len(picks) > 1 or pick.token not in self._eos_ids):
-            ruling = self._trial.judge(pick.token, self._tokenizer.id_to_bytes(pick.token))
+            ruling = self._trial.judge(pick.token, may_hold=len(self.tokens) < self.request.max_length)
             if ruling == "undo":
                 picks, verdict = (), len(picks)
-            elif ruling == "hold" and len(self.tokens) < self.request.max_length:
+            elif ruling == "hold":
                 picks, self._held = (), picks
-            self._trial = None if self._trial.is_over else self._trial
         for each in picks:
             if reason := self._take(each, is_newest=each is pick):
                 return reason

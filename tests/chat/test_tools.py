@@ -272,6 +272,22 @@ def test_a_constant_objects_keys_may_come_in_any_order(ask, family):
     assert calls(ask(family, spell_call(family, "f", arguments), tools=tools)) == [("f", arguments)]
 
 
+@pytest.mark.parametrize("key", ["http://a", "12:30", "a::b:", "Paris, France", "[x]", "{y}", "xml:lang", "x:true"])
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_gemma_4_keeps_a_key_with_punctuation(ask, key, is_listed):
+    listed = {"xml": {"type": "integer"}}
+    tools = [tool("f", listed | ({key: {}} if is_listed else {}), additionalProperties=True)]
+    for value in (1, "a:", [1, {"b": None}]):
+        arguments = {"xml": 30, key: value, "z": {key: True}}
+        assert calls(ask("gemma", spell_call("gemma", "f", arguments), tools=tools)) == [("f", arguments)]
+
+
+@pytest.mark.parametrize("listed", [{}, {"a:1,b": {}}])
+def test_gemma_4_may_quote_a_key(ask, listed):
+    says = '<|tool_call>call:f{<|"|>a:1,b<|"|>:2}<tool_call|>'
+    assert calls(ask("gemma", says, tools=[tool("f", listed, additionalProperties=True)])) == [("f", {"a:1,b": 2})]
+
+
 @every_family
 def test_nullable_allows_null(ask, family):
     tools = [tool("assign", {"owner": {"type": "string", "nullable": True}}, required=["owner"])]

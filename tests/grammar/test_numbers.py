@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlx_engine import Grammar
+from mlx_engine import Grammar, GrammarError
 
 UNIT = {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}
 CENTS = {"type": "number", "multipleOf": 0.01, "exclusiveMaximum": 100}
@@ -20,7 +20,7 @@ FLOATS = st.floats(allow_nan=False, allow_infinity=False) | st.integers(-2000, 2
             ["0.9", "0.90", "3e-05", "0.5e-3", "12.5e-2", "5e-324"],
             ["12.5e-1", "0", "0.0", "1.0", "1e-999", "0.99999999999999999999"],
         ),
-        (CENTS, ["99.99", "99.9", "-0.07", "5"], ["100", "0.001"]),
+        (CENTS, ["99.99", "99.9", "-0.07", "5", "2.5e1"], ["100", "0.001", "1e-3"]),
         ({"type": "number", "exclusiveMaximum": 0.5}, ["0.4"], ["0.49999999999999999999", "-1e999"]),
         ({"type": "number"}, ["1e+300", "1.0", "-0.0"], ["1e999"]),
         ({"type": "number", "multipleOf": 0.25, "minimum": -2, "maximum": 2}, ["-0.5", "2.0"], ["0.3", "2.25"]),
@@ -53,3 +53,23 @@ def test_a_model_that_means_a_number_out_of_bounds_is_not_pushed_into_an_exponen
     assert response.text.startswith("0.")
     assert 0 < response.parsed < 1
     assert len(response.token_ids) == response.usage.completion_tokens
+
+
+@pytest.mark.usefixtures("cheap_drafts")
+@pytest.mark.parametrize(
+    ("says", "digits"), [("1e3", "1000"), ("-2.5E+3", "-2500"), ("3.0", "3"), ("6.02e23", "602" + "0" * 21)]
+)
+def test_an_integer_in_another_spelling_keeps_its_value(ask, says, digits):
+    response = ask("plain", says, schema={"type": "integer"})
+    assert (response.text, response.parsed) == (digits, int(digits))
+    assert ask("plain", f"[{says}]", schema={"items": {"enum": [int(digits), 10 * int(digits)]}}).text == f"[{digits}]"
+
+
+def test_an_integer_whose_start_was_sent_and_is_wrong_is_an_error(ask):
+    with pytest.raises(GrammarError, match=r"0\.5e3"):
+        _ = ask("plain", "[0.5e3]", schema={"items": {"type": "integer"}}).text
+
+
+@pytest.mark.parametrize("max_tokens", [2, 3, 4, 20])
+def test_what_is_no_integer_is_taken_back_whatever_the_limit(ask, max_tokens):
+    assert ask("plain", "2.5e0", schema={"type": "integer"}, max_tokens=max_tokens).text.isdecimal()

@@ -145,6 +145,27 @@ def test_schemas_that_people_send_are_held_or_checked(schema, good, bad):
     assert (grammar.matches(dumps(good)), grammar.matches(dumps(bad))) == (True, False)
 
 
+@pytest.mark.parametrize("before", ["", "(?!x)"])
+@pytest.mark.parametrize(
+    ("pattern", "good"),
+    [
+        ("[+--]", "+,-"),
+        ("[--/]", "-./"),
+        ("[a-b-d]", "-abd"),
+        (r"[\d-a]", "-1a"),
+        (r"[\x61-\u0062-]", "-ab"),
+        ("[a&&b^]", "&^ab"),
+        ("[^]", "\n&+,-./1[]^abcd"),
+        ("[^]]", "\n&+,-./1[^abcd"),
+        ("[^][]", "\n&+,-./1^abcd"),
+        (r"[^-\s+-1]", "&[]^abcd"),
+    ],
+)
+def test_a_class_of_characters_is_read_as_in_javascript(before, pattern, good):
+    grammar = Grammar.json_schema({"type": "string", "pattern": f"^{before}{pattern}$"})
+    assert "".join(char for char in "\n&+,-./1[]^abcd" if grammar.matches(dumps(char))) == good
+
+
 def test_whitespace_is_fixed():
     grammar = Grammar.json_schema({"type": "object"})
     texts = ['{"a": [1, 2]}', '{"a":[1,2]}', '{ "a": [1, 2]}', '{"a": [1, 2]}\n']

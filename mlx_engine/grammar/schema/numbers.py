@@ -73,11 +73,7 @@ class Number:
         """A Lark terminal for the spellings with an exponent."""
         if self.floats is None:
             return None
-        low, high = self.floats
-        # With a step, only where json.dumps would write an exponent.
-        sizes = [(1e16, _LARGEST), (float(self.step), 9.999999999999999e-05)] if self.step else [(0.0, _LARGEST)]
-        spans = [(max(low, a), min(high, b)) for small, big in sizes for a, b in ((small, big), (-big, -small))]
-        spellings = [spelling for span in spans for spelling in _signed(*span, None, _scientific)]
+        spellings = _signed(*self.floats, None, _scientific)
         if self.is_free:
             spellings.append(rf"-?(0|[1-9][0-9]{{0,99}})(\.[0-9]+)?{_EXPONENT}")
         return _terminal(spellings) if spellings else None

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_engine.errors import GrammarError
-from mlx_engine.grammar.lark import BARE_KEY, DETOUR, literal
+from mlx_engine.grammar.lark import BARE_KEY_END, DETOUR, literal
 from mlx_engine.grammar.schema.numbers import Number
 from mlx_engine.grammar.schema.shapes import Array, Constant, Object, Option, Shape, Text
 from mlx_engine.grammar.schema.strings import string_rule
@@ -18,6 +17,7 @@ _CHARACTER = (
     r'([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u([0-9a-cefA-CEF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2}'
     r"|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
 )
+_BARE_KEY = r"/[^:,{}\[\]][^:,{}]*/"
 
 
 @dataclass(frozen=True)
@@ -163,18 +163,24 @@ class Rules:
     def _key(self, key: str) -> str:
         if not self._quote:
             return self._constant(key)
-        if not re.fullmatch(BARE_KEY, key):
-            raise GrammarError(f"Gemma 4 cannot write the key {key!r}. Use one without : , or braces.")
-        return self._terminal(literal(key))
+        if not key or key.startswith("}") or re.search(BARE_KEY_END, key + " "):
+            return self._constant(key)
+        # Each colon is a lexeme, or the lexer would take the one after a shorter key for a part of this one.
+        bare = " ".join(self._terminal(literal(part)) for part in re.split("(:)", key) if part)
+        return self._rule(f"{bare} | {self._constant(key)}")
 
     def _other_key(self, key: Shape, shape: Object) -> str:
-        if self._quote:
-            free, taken = f"/{BARE_KEY}/", [literal(name) for name in shape.members if name]
-        elif key.options == [Text()]:
-            free, taken = self._option(Text()), [word for name in shape.members for word in self._words(name)]
-        else:
-            return self._shape(key)
-        return self._terminal(f"{free} & ~({' | '.join(taken)})" if taken else free)
+        def unlisted(free: str, taken: list[str]) -> str:
+            return self._terminal(f"{free} & ~({' | '.join(taken)})" if taken else free)
+
+        if not self._quote:
+            if key.options != [Text()]:
+                return self._shape(key)
+            return unlisted(self._option(Text()), [word for name in shape.members for word in self._words(name)])
+        names, start = list(map(literal, filter(None, shape.members))), "/[^:,}][^:]*/"
+        quoted = f"{self._quote} {unlisted('/(?s:.*)/', names)} {self._quote}"
+        rare = f'{unlisted(start, names)} | {self._terminal(start)} (":" {self._terminal(_BARE_KEY)}?)+'
+        return self._rule(f"{unlisted(_BARE_KEY, names)} | {quoted}{DETOUR}{rare}")
 
     def _entries(
         self, entries: Sequence[_Entry], other: str | None, least: int, most: int | None, keeps_order: bool = False

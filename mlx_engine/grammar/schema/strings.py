@@ -31,8 +31,13 @@ _IPV6_WITH_IPV4 = rf"^(({_GROUP}:){{6}}|::({_GROUP}:){{0,5}}|{_GAPS})({_BYTE}\.)
 _PIECE = re.compile(
     r"""(?P<look>\(\?<?[=!]) | (?P<open>\((?:\?(?:P?<\w+>|[a-zA-Z-]*:))?) | (?P<close>\))
     | \{(?P<count>[0-9]{1,18})(?:,[0-9]*)?\} | (?P<edge>\\[bB]) | (?P<back>\\[1-9][0-9]*|\\k<\w+>)
+    | (?P<any>\[\^\](?=(?:\\.|[^\[\]\\])*+(?:\[(?!\])|\Z)))  # JavaScript's, unless a later bracket closes it
     | \[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*+\] | \\[pPxu]\{\w[^}]{0,60}\} | \\. | .""",
     re.VERBOSE | re.DOTALL,
+)
+_MEMBER = r"\\[pPxu]\{\w[^}]{0,60}\}|\\x\w\w|\\u\w{4}|\\.|."
+_IN_CLASS = re.compile(
+    rf"(\\[dwsDWS]|\\[pP]\{{[^}}]*\}}|\[:\w+:\])|({_MEMBER})(?:-(?!\\[dwsDWS])({_MEMBER}))?", re.DOTALL
 )
 _ASCII = {r"\d": "0-9", r"\w": "0-9A-Za-z_"}
 
@@ -126,21 +131,23 @@ def _without_assertions(pieces: list[re.Match[str]]) -> str:
 
 def _with_ascii_classes(piece: str) -> str:
     """In JSON Schema, \\d and \\w are ASCII. As in JavaScript, a class holds no other class or set operation."""
+    if piece == "[^]":
+        return "(?s:.)"
     if not (piece.startswith("[") and len(piece) > 1):
         return f"[{'^' * piece[1].isupper()}{_ASCII[piece.lower()]}]" if piece.lower() in _ASCII else piece
 
     def spelt(found: re.Match[str]) -> str:
-        if found[1]:
-            return _ASCII[found[1]] + r"\-" * bool(found[2])
-        return found[0] if len(found[0]) > 1 else "\\" + found[0]
+        ends = ("\\" + end if end in "[]&~-^" else end for end in found.groups()[1:] if end)
+        return _ASCII.get(found[1], found[1]) or "-".join(ends)
 
-    return "[" + re.sub(r"(\\[dw])(-)?|\\.|\[:\w+:\]|[\[&~]", spelt, piece[1:])
+    start = 1 + piece.startswith("[^")
+    return piece[:start] + _IN_CLASS.sub(spelt, piece[start:-1]) + "]"
 
 
 def _for_llguidance(pattern: str) -> str:
     # A class with every control character gets every escape from llguidance, even \" where it excludes that.
     converted = regex_to_lark(pattern, "dw")
-    return re.sub(r"(\\.)|\[\^([-\]]?)", lambda found: found[1] or r"[^\x00" + re.escape(found[2]), converted)
+    return re.sub(r"(\\.)|\[\^", lambda found: found[1] or r"[^\x00", converted)
 
 
 def _for_python(piece: re.Match[str]) -> str:
