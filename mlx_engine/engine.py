@@ -20,6 +20,7 @@ from mlx_engine.errors import (
     ContextLengthError,
     InvalidRequestError,
     MemoryBudgetError,
+    ModelLoadError,
     UnmappedTokenError,
     VocabularyMismatchError,
 )
@@ -48,6 +49,8 @@ class ModelInfo:
     eos_ids: frozenset[int]
     defaults: Mapping[str, Any]  # the sampling options that the model declares
     suppressed_ids: frozenset[int]  # tokens that it never writes
+    is_borrowed: bool  # whether mlx-lm's own model runs it, in place of our decoder
+    lacks: tuple[str, ...]  # of "a shared pass", "drafts" and "ranks"
 
 
 class Engine:
@@ -232,24 +235,31 @@ def start_engine(settings: Settings, link: Link | None) -> Engine:
     name, architecture = checkpoint.files.name, checkpoint.architecture
     context = architecture.context_length
     if settings.context_length is not None:
-        context = check_number("context_length", settings.context_length, int, 2, context)
+        context = check_number("context_length", settings.context_length, int, 2, architecture.longest_context)
+        checkpoint = checkpoint.with_context(context)
     tokenizer = checkpoint.open_tokenizer(settings.tokenizer)
     padding, suppressed = checkpoint.padding_rows(tokenizer), checkpoint.suppressed_ids(tokenizer)
     eos_ids, defaults = checkpoint.eos_ids(tokenizer) - suppressed, checkpoint.sampling_defaults()
     if ignored := checkpoint.ignored_settings():
         _log.warning("Not applied, from the generation_config.json of %s: %s.", name, ", ".join(ignored))
-    draft = None if settings.draft_model is None else _open_draft(settings.draft_model, tokenizer)
+    draft = None if settings.draft_model is None else _open_draft(settings.draft_model, checkpoint, tokenizer)
     blueprint = Blueprint(settings, device, checkpoint, draft, context, sorted({*padding, *suppressed}), link)
     blueprint.fetch_weights()  # on this thread, where Ctrl-C can stop a download
     thread = WorkerThread(blueprint.build)
     if link:
         link.on_loss = thread.fail_all
-    info = ModelInfo(name, architecture.family, architecture.rows, context, eos_ids, defaults, suppressed)
-    return Engine(info, tokenizer, thread, settings.prefix_cache and thread.account.needs.layout.window is not None)
+    abilities = architecture.is_borrowed, architecture.lacks
+    info = ModelInfo(name, architecture.family, architecture.rows, context, eos_ids, defaults, suppressed, *abilities)
+    return Engine(info, tokenizer, thread, settings.prefix_cache and not thread.account.needs.layout.resumes_anywhere)
 
 
-def _open_draft(source: Source, tokenizer: Tokenizer) -> Checkpoint:
+def _open_draft(source: Source, main: Checkpoint, tokenizer: Tokenizer) -> Checkpoint:
     draft = Checkpoint.of(ModelFiles.locate(source), may_be_assistant=True)
+    for each in (each for each in (main, draft) if "drafts" in each.architecture.lacks):
+        raise ModelLoadError(
+            f"{each.files.name} is of type {each.architecture.family}, which can neither have a draft model nor be "
+            "one. Leave draft_model out."
+        )
     if draft.architecture.is_assistant:
         return draft  # it reads the main model's embeddings, and needs no tokenizer
     own = draft.open_tokenizer()

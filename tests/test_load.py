@@ -10,6 +10,7 @@ from mlx_engine.bench.synthetic import write_byte_tokenizer
 from mlx_engine.model import weights
 from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.model.device import Device
+from mlx_engine.model.loading import open_weights
 from tests import tiny
 
 
@@ -23,7 +24,10 @@ def refusal(folder, error=ModelLoadError, **options):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"model_type": "gpt2"}, "gemma4_text, gemma4_unified, llama, mistral, qwen2, qwen3"),
+        ({"model_type": "t5"}, "neither mlx-engine nor mlx-lm"),
+        ({"model_type": "cache"}, "neither mlx-engine nor mlx-lm"),
+        ({"model_type": "olmo"}, "another package"),
+        ({"model_type": "granite", "hidden_act": "relu"}, "hidden_act='relu'"),
         ({"model_file": "model.py"}, "code of its own"),
         ({"hidden_act": "relu"}, "relu"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
@@ -129,7 +133,7 @@ def test_on_a_gpu_the_checkpoints_dtype_is_kept(tmp_path, monkeypatch):
 def test_a_mix_of_16_bit_types_runs_in_the_one_that_cannot_overflow(tmp_path):
     folder = tiny.write_checkpoint(tmp_path, "gemma3_text", "float16", tiny.FOUR_BITS)
     tiny.edit_weights(folder, lambda weights: weights.update({"model.norm.weight": mx.ones(64, mx.bfloat16)}))
-    assert weights.Weights.open(Checkpoint.open(folder), None, None).dtype == mx.bfloat16
+    assert open_weights(Checkpoint.open(folder), None, None).dtype == mx.bfloat16
 
 
 def test_the_default_model_is_announced(folder, monkeypatch, caplog):

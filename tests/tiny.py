@@ -8,9 +8,11 @@ from mlx import nn
 from mlx_lm.utils import load_model
 
 from mlx_engine.bench.synthetic import write_byte_tokenizer, write_random_model
+from mlx_engine.model.checkpoint import Checkpoint
+from mlx_engine.model.loading import open_weights
+from mlx_engine.model.upstream import caches
+from tests.every_type import VOCAB, WINDOW, config_of
 
-VOCAB = 320
-WINDOW = 8
 EOS_IDS = (1, 3)
 NO_EOS = dict.fromkeys(EOS_IDS, -100)
 
@@ -55,6 +57,23 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_QWEN3_5 = {
+    **_BASE,
+    **{"model_type": "qwen3_5_text", "num_hidden_layers": 4, "head_dim": 32, "tie_word_embeddings": False},
+    **{"layer_types": ["linear_attention", "full_attention"] * 2, "full_attention_interval": 2},
+    **{"linear_num_key_heads": 1, "linear_key_head_dim": 32, "linear_num_value_heads": 2, "linear_value_head_dim": 16},
+    "rope_parameters": {"rope_theta": 1e5, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
+}
+_QWEN3_5_MOE = {**_QWEN3_5, **_EXPERTS, "model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 32}
+_MINISTRAL = {
+    **_BASE,
+    **{"model_type": "ministral3", "tie_word_embeddings": False, "rope_theta": 1e6},
+    "rope_parameters": {
+        **{"rope_type": "yarn", "rope_theta": 1e6, "factor": 32.0, "original_max_position_embeddings": 16},
+        **{"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+    },
+}
 FAMILIES = {
     "llama": {**_BASE, "model_type": "llama", "tie_word_embeddings": False},
     "llama3": {
@@ -93,6 +112,14 @@ FAMILIES = {
     },
     "qwen2": {**_BASE, "model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3": {**_BASE, "model_type": "qwen3", "tie_word_embeddings": False},
+    "qwen3_moe": {
+        **{**_BASE, **_EXPERTS, "model_type": "qwen3_moe", "tie_word_embeddings": False},
+        **{"decoder_sparse_step": 1, "mlp_only_layers": [0], "norm_topk_prob": True},
+    },
+    "qwen3_5": {"model_type": "qwen3_5", "text_config": _QWEN3_5},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe", "text_config": _QWEN3_5_MOE},
+    "ministral3": _MINISTRAL,
+    "mistral3": {"model_type": "mistral3", "text_config": _MINISTRAL},
 }
 ASSISTANT = {
     "model_type": "gemma4_assistant",
@@ -107,9 +134,10 @@ FOUR_BITS = {"bits": 4, "group_size": 32}
 
 
 def write_checkpoint(folder, family="llama", dtype="float32", quantization=None, **overrides):
-    write_random_model(
-        folder, {**(ASSISTANT if family == "assistant" else FAMILIES[family]), **overrides}, dtype, quantization
-    )
+    config = ASSISTANT if family == "assistant" else FAMILIES.get(family) or config_of(family)
+    inner = {key: value for key, value in overrides.items() if key in config.get("text_config", ())}
+    config = config | ({"text_config": config["text_config"] | inner} if inner else {}) | overrides
+    write_random_model(folder, config, dtype, quantization)
     write_byte_tokenizer(folder, VOCAB)
     return folder
 
@@ -134,6 +162,9 @@ class Reference:
     """mlx-lm's own model over the whole text at once, corrected where it departs from transformers."""
 
     def __init__(self, folder):
+        if (checkpoint := Checkpoint.open(folder)).architecture.is_borrowed:
+            self.model, self.kind = open_weights(checkpoint, None, None).tree, "borrowed"
+            return
         self.model, config = load_model(folder)
         self.kind = kind = config["model_type"]
         for index, layer in enumerate(self.model.layers):
@@ -145,6 +176,8 @@ class Reference:
     def logits(self, prompt, reply):
         """One row for each token of the reply, and one for the token after it."""
         ids, extras = mx.array([[*prompt, *reply]]), {}
+        if self.kind == "borrowed":  # Gemma 3n's layers pass KV to one another through the cache
+            extras["cache"] = caches.make_prompt_cache(self.model)
         if self.kind.startswith("gemma3"):  # it rounds the embedding's scale to bfloat16, whatever the dtype
             embedded = getattr(self.model, "language_model", self.model).model.embed_tokens(ids)
             scale = mx.array(embedded.shape[-1] ** 0.5)

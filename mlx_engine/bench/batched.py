@@ -41,10 +41,16 @@ def stored(arena: Arena) -> Iterator[Result]:
 
 def random_weights(arena: Arena) -> Iterator[Result]:
     for count, lengths, sampling in product((8, 32), ("equal", "mixed"), SAMPLINGS):
-        sizes = _mixed(count) if lengths == "mixed" else [_EQUAL] * count
-        ours, theirs = _race(arena.random, sizes, SAMPLINGS[sampling], arena.repeats)
-        name, target = f"{arena.shape or 'host-bound'}, {count} {lengths} requests, {sampling}", 1.0
-        yield Result(name, "tokens/s", _rates(ours), _rates(theirs), 1.1 if count == 8 and not arena.shape else target)
+        target = 1.1 if count == 8 and not arena.shape else 1.0
+        yield race_at(arena.random, arena.shape or "host-bound", count, lengths, sampling, arena.repeats, target)
+
+
+def race_at(
+    contest: Contest, name: str, count: int, lengths: str, sampling: str, repeats: int, at_least: float
+) -> Result:
+    sizes = _mixed(count) if lengths == "mixed" else [_EQUAL] * count
+    ours, theirs = _race(contest, sizes, SAMPLINGS[sampling], repeats)
+    return Result(f"{name}, {count} {lengths} requests, {sampling}", "tokens/s", _rates(ours), _rates(theirs), at_least)
 
 
 def long_beside_short(arena: Arena) -> Iterator[Result]:

@@ -169,9 +169,10 @@ class Arena:
     @cached_property
     def random(self) -> Contest:
         """The shape that was asked for, or else the host-bound one."""
-        if self.shape:
-            return self.stored
-        write_random_model(folder := self.scratch / "host-bound", HOST_BOUND)
+        return self.stored if self.shape else self.with_random_weights(HOST_BOUND)
+
+    def with_random_weights(self, config: dict[str, Any]) -> Contest:
+        write_random_model(folder := self.scratch / f"random-{config['model_type']}", config)
         write_byte_tokenizer(folder, 512)
         return Contest(folder, self.device, self.closing)
 

@@ -8,6 +8,23 @@ HOST_BOUND = {
     **{"num_attention_heads": 2, "num_key_value_heads": 1, "rms_norm_eps": 1e-5},
     **{"max_position_embeddings": 4096, "tie_word_embeddings": False},
 }
+HOST_BOUND_QWEN3_5 = {
+    "model_type": "qwen3_5",
+    "text_config": {
+        **{**HOST_BOUND, "model_type": "qwen3_5_text", "head_dim": 32},
+        **{"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 32},
+        **{"linear_value_head_dim": 32, "rope_parameters": {"rope_theta": 1e5, "partial_rotary_factor": 0.25}},
+    },
+}
+# One with plain KV alone, and one that also needs snapshots.
+HOST_BOUND_BORROWED: list[dict[str, Any]] = [
+    {**HOST_BOUND, "model_type": "phi3", "rope_theta": 10_000.0},
+    {
+        **{**HOST_BOUND, "model_type": "lfm2", "tie_word_embeddings": True, "full_attn_idxs": list(range(2, 24, 3))},
+        **{"norm_eps": 1e-5, "conv_bias": False, "conv_L_cache": 3, "block_dim": 64, "block_multiple_of": 32},
+        **{"block_ffn_dim_multiplier": 1.0, "block_auto_adjust_ff_dim": False},
+    },
+]
 _LLAMA3_ROPE = {
     "factor": 32.0,
     "high_freq_factor": 4.0,

@@ -43,19 +43,23 @@ def prefill(arena: Arena) -> Iterator[Result]:
 
 def random_weights(arena: Arena) -> Iterator[Result]:
     contest, name = arena.random, arena.shape or "host-bound"
-    prompts = [filler(contest.engine.tokenizer, 16, seed) for seed in range(2 * arena.repeats)]
     no_eos = dict.fromkeys(contest.engine.model.eos_ids, -100)
     for label, sampling in SAMPLINGS.items():
-        ours, theirs = interleave(
-            partial(contest.ours, count=60, drafts=False, logit_bias=no_eos, **sampling),
-            partial(contest.theirs, count=60, stops=False, sampler=their_sampler(sampling)),
-            prompts,
-        )
+        ours, theirs = race_without_drafts(contest, sampling, arena.repeats)
         yield rates(f"{name}, one request, {label}", ours, theirs, 1 if arena.shape else 1.6)
     # Twenty passes each: mlx-lm runs one more than it has tokens.
     our_nodes = count_graph_nodes(lambda: contest.plain.complete([5], max_tokens=20, logit_bias=no_eos).wait())
     their_nodes = count_graph_nodes(lambda: contest.theirs([5], 19, stops=False))
     yield Result(f"{name}, graph nodes", "a token", [our_nodes / 20], [their_nodes / 20], at_most=1.1)
+
+
+def race_without_drafts(contest: Contest, sampling: dict[str, Any], repeats: int) -> tuple[list[Run], list[Run]]:
+    no_eos = dict.fromkeys(contest.engine.model.eos_ids, -100)
+    return interleave(
+        partial(contest.ours, count=60, drafts=False, logit_bias=no_eos, **sampling),
+        partial(contest.theirs, count=60, stops=False, sampler=their_sampler(sampling)),
+        [filler(contest.engine.tokenizer, 16, seed) for seed in range(2 * repeats)],
+    )
 
 
 def race(contest: Contest, prompts: list[list[int]], count: int, **options: Any) -> tuple[list[Run], list[Run]]:

@@ -4,7 +4,7 @@ import platform
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 
-from mlx_engine.bench import batched, constrained, drafts, overheads, prefixes, single
+from mlx_engine.bench import batched, constrained, drafts, families, overheads, prefixes, single
 from mlx_engine.bench.contest import Arena
 from mlx_engine.bench.results import Result
 
@@ -24,6 +24,8 @@ FULL: Groups = {
     "prefill": single.prefill,
     "batch": batched.stored,
     "long-beside-short": batched.long_beside_short,
+    "recurrent": families.recurrent,
+    "borrowed": families.borrowed,
     "prefix": prefixes.second_question,
     "startup": overheads.startup,
     "masks": constrained.masks,

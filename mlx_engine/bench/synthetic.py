@@ -50,10 +50,13 @@ def write_random_model(
     model.set_dtype(getattr(mx, dtype))
     if quantization:
         common = {key: value for key, value in quantization.items() if key in ("bits", "group_size", "mode")}
-        nn.quantize(
-            model,
-            class_predicate=lambda path, m: hasattr(m, "to_quantized") and quantization.get(path, common),
-        )
+        preferred = getattr(model, "quant_predicate", None) or (lambda path, module: True)
+
+        def choose(path: str, module: Any) -> Any:
+            fits = hasattr(module, "to_quantized") and module.weight.shape[-1] % common["group_size"] == 0
+            return fits and preferred(path, module) and quantization.get(path, common)
+
+        nn.quantize(model, class_predicate=choose)
         config = {**config, "quantization": quantization}
     _save(folder, config, dict(tree_flatten(model.parameters())))
 

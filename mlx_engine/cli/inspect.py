@@ -44,6 +44,8 @@ def inspect_model(
     report: dict[str, Any] = {
         "model": checkpoint.files.name,
         "family": architecture.family,
+        "borrowed": architecture.is_borrowed,
+        "lacks": architecture.lacks,
         "context_length": architecture.context_length,
         "sliding_window": architecture.window,
         **asdict(measure(checkpoint, device)),
@@ -117,6 +119,8 @@ def _summary(report: dict[str, Any], tokenizer: Tokenizer) -> list[list[str]]:
     return [
         ["Model", report["model"]],
         ["Family", report["family"]],
+        ["Runs on", "mlx-lm's own model, one sequence a call" if report["borrowed"] else "the engine's decoder"],
+        ["Lacks", ", ".join(report["lacks"]) or "nothing"],
         ["Parameters", f"{report['parameters']:,}"],
         ["Precision", f"{report['quantization']}; {format_size(report['weight_bytes'])} in memory here"],
         ["Context", f"{report['context_length']:,} tokens"],

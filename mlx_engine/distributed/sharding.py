@@ -6,11 +6,16 @@ from typing import Any
 from mlx.nn.layers.distributed import shard_inplace, shard_linear
 
 from mlx_engine.errors import ModelLoadError
-from mlx_engine.model.weights import HeadShape, Tree, Weights
+from mlx_engine.model.weights import DecoderWeights, HeadShape, Tree, Weights
 
 
-def shard(weights: Weights, group: Any) -> Weights:
+def shard(weights: Weights, group: Any) -> DecoderWeights:
     """While they are still lazy, so that a rank never holds more than a few whole ones."""
+    if not isinstance(weights, DecoderWeights) or "ranks" in weights.architecture.lacks:
+        raise ModelLoadError(
+            f"A model of type {weights.architecture.family} with these layers cannot be divided among ranks: only "
+            "our own families can, with no mixture of experts or recurrent layers. Run it on one machine."
+        )
     layers = weights.tree["model"]["layers"]
     for layer, shape in zip(layers, weights.shapes, strict=True):
         _check(layer, shape, group.size())
@@ -25,8 +30,6 @@ def shard(weights: Weights, group: Any) -> Weights:
 
 
 def _check(layer: Tree, shape: HeadShape, ranks: int) -> None:
-    if "experts" in layer:
-        raise ModelLoadError("A mixture of experts cannot be divided among ranks. Run it on one machine.")
     counts = {"heads": shape.heads, "KV heads": shape.kv_heads, "MLP units": len(layer["mlp"]["up_proj"].weight)}
     for name, linear in (("attention output", layer["self_attn"]["o_proj"]), ("MLP output", layer["mlp"]["down_proj"])):
         if "scales" in linear:

@@ -11,7 +11,8 @@ from mlx_engine.errors import EngineError, ModelLoadError, one_line
 from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.model.device import Device
 from mlx_engine.model.footprint import Needs
-from mlx_engine.model.weights import Weights
+from mlx_engine.model.loading import open_weights
+from mlx_engine.model.weights import DecoderWeights
 from mlx_engine.stats import format_size
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
@@ -27,7 +28,7 @@ class ShareRequest(NamedTuple):
     wire_memory: bool
 
 
-def load_share(link: Link, request: ShareRequest, device: Device) -> tuple[Weights, Device]:
+def load_share(link: Link, request: ShareRequest, device: Device) -> tuple[DecoderWeights, Device]:
     """The device has the memory of the smallest rank. A fault on one rank is raised on all."""
     link.is_heard = False
     try:
@@ -35,7 +36,7 @@ def load_share(link: Link, request: ShareRequest, device: Device) -> tuple[Weigh
         checkpoint = Checkpoint.open(request.model, request.revision)
         if checkpoint.llama2c:
             raise ModelLoadError("A llama2.c file cannot be divided among ranks. Run it on one machine.")
-        weights = shard(Weights.open(checkpoint, request.quantize, request.dtype), link.group)
+        weights = shard(open_weights(checkpoint, request.quantize, request.dtype), link.group)
         if (needs := Needs.of(weights, device)).weight_bytes + needs.least_beside_weights > device.memory:
             raise ModelLoadError(f"Its {format_size(weights.nbytes)} of weights do not fit. Use more or larger Macs.")
         weights.read()

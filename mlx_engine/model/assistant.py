@@ -9,14 +9,14 @@ from mlx_engine.errors import ModelLoadError
 from mlx_engine.model.decoder import Decoder
 from mlx_engine.model.layers import Layer, norm
 from mlx_engine.model.pack import Pack
-from mlx_engine.model.weights import Weights
+from mlx_engine.model.weights import DecoderWeights
 from mlx_engine.schedule.plan import Span
 
 _UNLIKELY = -1e4
 
 
-def check_pair(assistant: Weights, main: Weights) -> None:
-    def heads(weights: Weights) -> set[tuple[int | None, int]]:
+def check_pair(assistant: DecoderWeights, main: DecoderWeights) -> None:
+    def heads(weights: DecoderWeights) -> set[tuple[int | None, int]]:
         return {
             (spec.window, shape.size) for spec, shape in zip(weights.architecture.layers, weights.shapes, strict=True)
         }
@@ -43,11 +43,11 @@ def check_pair(assistant: Weights, main: Weights) -> None:
 
 
 class Assistant:
-    def __init__(self, weights: Weights, main: Decoder) -> None:
+    def __init__(self, weights: DecoderWeights, main: Decoder) -> None:
         architecture, tree, self._main = weights.architecture, weights.tree, main
         last_states = {state.kind: state for state in main.states}
         self._layers = [Layer(weights, index, last_states[spec.kind]) for index, spec in enumerate(architecture.layers)]
-        self._windows = {spec.window: spec.kind for spec in architecture.layers}
+        self._windows = architecture.windows
         self._before, self._after = tree["pre_projection"], tree["post_projection"]
         self._norm, self._rows = norm(architecture, tree["model"]["norm"].weight), architecture.rows
         self._head = tree.get("lm_head") or tree["model"]["embed_tokens"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -42,6 +42,11 @@ class Checkpoint:
         if (files.folder / "generation_config.json").exists():
             return cls(files, architecture, files.read_json("generation_config.json"))
         return cls(files, architecture, generation_config.without_a_file(architecture.traits, architecture.raw))
+
+    def with_context(self, length: int) -> Self:
+        """A borrowed type's rope and caches may depend on it."""
+        text = self.architecture.text | {"context": length}
+        return replace(self, architecture=replace(self.architecture, text=text))
 
     def fetch_weights(self) -> None:
         """Downloads them if need be, and checks that they are whole."""

@@ -4,14 +4,18 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from mlx_engine.errors import ModelLoadError
-from mlx_engine.model.families import ASSISTANTS, FAMILIES, MULTIMODAL, Family
+from mlx_engine.model.borrowed import config as borrowed
+from mlx_engine.model.families import ASSISTANTS, BORROWED, FAMILIES, MULTIMODAL, Family
+from mlx_engine.schedule.layout import SNAPSHOT
 
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+_SLIDING, _FULL, _RECURRENT = "sliding_attention", "full_attention", "linear_attention"
 _REQUIRED = ("vocab_size", "num_hidden_layers", "max_position_embeddings", "num_attention_heads", "hidden_size")
 # The types of the other keys that are read here. Each may be null.
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(("sliding_window", "sliding_window_pattern", "_sliding_window_pattern"), int),
-    **dict.fromkeys(("num_key_value_heads", "max_window_layers", "num_kv_shared_layers"), int),
+    **dict.fromkeys(
+        ("num_key_value_heads", "max_window_layers", "num_kv_shared_layers", "full_attention_interval"), int
+    ),
     **dict.fromkeys(("rope_theta", "factor", "original_max_position_embeddings"), int | float),
     **dict.fromkeys(("rope_scaling", "rope_parameters", "per_layer_config", _SLIDING, _FULL), dict),
     "layer_types": list,
@@ -27,11 +31,12 @@ class LayerSpec:
     window: int | None
     rope: dict[str, Any]
     kv_source: int  # the layer whose keys and values it reads: itself, except late in Gemma 4
+    is_recurrent: bool
 
     @property
     def kind(self) -> str:
-        """Of its KV."""
-        return "window" if self.window else "full"
+        """Of its state."""
+        return SNAPSHOT if self.is_recurrent else "window" if self.window else "full"
 
 
 @dataclass(frozen=True)
@@ -40,29 +45,38 @@ class Architecture:
     text: dict[str, Any]  # the text model's config, with defaults filled in
     layers: tuple[LayerSpec, ...]
     raw: dict[str, Any]
+    repairs: dict[str, Any] | None = None  # to the config of a borrowed type, which has no `layers`
 
     @classmethod
     def read(cls, name: str, config: dict[str, Any], may_be_assistant: bool = False) -> Self:
         model_type = str(config.get("model_type"))
         if model_type in ASSISTANTS and not may_be_assistant:
             raise ModelLoadError(f"{name} is an assistant, which only guesses. Give it as Gemma 4's draft_model.")
+        if config.get("model_file"):
+            raise ModelLoadError(f"{name} has code of its own (model_file), and no repository's code is ever run here.")
         family = (MULTIMODAL | ASSISTANTS).get(model_type, model_type)
+        if model_type == "mistral3" and isinstance(config.get("text_config"), dict):
+            family = str(config["text_config"].get("model_type", family))
         if family not in FAMILIES:
-            supported = ", ".join(sorted([*FAMILIES, *MULTIMODAL]))
-            raise ModelLoadError(f"{name} is of type {model_type!r}. The supported types are {supported}.")
+            text, repairs = borrowed.read(name, config)
+            return cls(model_type, text, (), config, repairs)
         try:
             text = _text_config(family, config)
         except _BadValue as error:
             raise ModelLoadError(
                 f"The config.json of {name} has a missing or bad value ({error}). Download it again."
             ) from None
-        if feature := _unsupported_feature(family, config, text):
+        if feature := _unsupported_feature(family, text):
             raise ModelLoadError(f"{name} uses {feature}, which is not supported. Choose another model.")
         return cls(family, text, _layers(family, text), config)
 
     @property
     def traits(self) -> Family:
-        return FAMILIES[self.family]
+        return BORROWED if self.is_borrowed else FAMILIES[self.family]
+
+    @property
+    def is_borrowed(self) -> bool:
+        return self.repairs is not None
 
     @property
     def is_assistant(self) -> bool:
@@ -75,20 +89,47 @@ class Architecture:
     @property
     def context_length(self) -> int:
         """Qwen's makers extend it by adding YaRN to the config, and leave max_position_embeddings as it was."""
+        if self.is_borrowed:
+            return int(self.text["context"])
         scaled = [layer.rope for layer in self.layers if layer.rope["type"] == "yarn"]
         reach = ((rope.get("factor") or 1) * rope["original_max_position_embeddings"] for rope in scaled)
         return int(max(self.text["max_position_embeddings"], min(reach, default=0)))
 
     @property
+    def longest_context(self) -> int:
+        """That `load` may be asked for."""
+        return int(self.text["longest_context"]) if self.is_borrowed else self.context_length
+
+    @property
+    def lacks(self) -> tuple[str, ...]:
+        """The engine's features that cannot be used with it."""
+        if self.is_borrowed:
+            return ("a shared pass", "drafts", "ranks")
+        if SNAPSHOT in self.windows:
+            return ("drafts", "ranks")
+        return ("ranks",) if self.text.get("enable_moe_block", self.text.get("num_experts")) else ()
+
+    @property
+    def windows(self) -> dict[str, int | None]:
+        """By kind of state."""
+        return {layer.kind: layer.window for layer in self.layers}
+
+    @property
     def window(self) -> int | None:
-        return next((layer.window for layer in self.layers if layer.window), None)
+        return self.windows.get("window")
 
     def for_mlx_lm(self, has_head: bool) -> dict[str, Any]:
         """Overrides that make mlx-lm expect the right weights."""
+        if self.repairs is not None:
+            return self.repairs
         # Left to its default, mlx-lm would throw a separate head away.
         text = {"tie_word_embeddings": not has_head, **self.text, "rope_scaling": None}
+        if self.raw["model_type"] == "mistral3":  # its two configs often disagree on this
+            text["tie_word_embeddings"] = not has_head
         if self.family != "gemma4_text":
             text |= {"layer_types": None, "rope_parameters": None}
+        if self.family == "ministral3":  # it cannot be built without these
+            text["rope_parameters"] = {"llama_4_scaling_beta": 0, **self.layers[0].rope, "type": "default"}
         if self.is_assistant:
             return {
                 "text_config": text | {"num_kv_shared_layers": len(self.layers), "tie_word_embeddings": not has_head}
@@ -102,9 +143,9 @@ def _text_config(family: str, config: dict[str, Any]) -> dict[str, Any]:
     given = config
     if config["model_type"] in MULTIMODAL | ASSISTANTS:
         outer = {key: config[key] for key in ("vocab_size", "tie_word_embeddings") if key in config}
-        if not isinstance(config.get("text_config"), dict):
+        if not isinstance(inner := config.get("text_config", config), dict):
             raise _BadValue("text_config")
-        given = outer | config["text_config"]
+        given = outer | inner
     text = {**FAMILIES[family].defaults, **given, "model_type": family}
     if config["model_type"] in ASSISTANTS:
         text["num_kv_shared_layers"] = 0  # none reads another of its own
@@ -113,12 +154,17 @@ def _text_config(family: str, config: dict[str, Any]) -> dict[str, Any]:
             raise _BadValue(f"{key} is {text.get(key)!r}")
     _check_types(text)
     text["num_key_value_heads"] = text.get("num_key_value_heads") or text["num_attention_heads"]
+    text["head_dim"] = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
+    if "num_local_experts" in text:  # as transformers 5 saves it
+        text["num_experts"] = text["num_local_experts"]
     text["sliding_window_pattern"] = given.get("_sliding_window_pattern") or text.get("sliding_window_pattern")
     text["layer_types"] = text.get("layer_types") or _layer_types(family, text)
     kinds, with_kv = text["layer_types"], _layers_with_kv(family, text)
     is_listed = len(kinds) >= text["num_hidden_layers"] and all(isinstance(kind, str) for kind in kinds)
     if not (is_listed and with_kv > 0 and set(kinds) <= set(kinds[:with_kv])):
         raise _BadValue("layer_types does not fit the layers")
+    if _RECURRENT in kinds and _FULL in kinds:
+        text["full_attention_interval"] = kinds.index(_FULL) + 1
     for override in (text.get("per_layer_config") or {}).values():  # how transformers 5 saves Gemma 4
         if not isinstance(override, dict):
             raise _BadValue("per_layer_config")
@@ -140,6 +186,9 @@ def _layers_with_kv(family: str, text: dict[str, Any]) -> int:
 
 
 def _layer_types(family: str, text: dict[str, Any]) -> list[str]:
+    if FAMILIES[family].gates_attention:
+        interval = text["full_attention_interval"] or 1
+        return [_RECURRENT if (index + 1) % interval else _FULL for index in range(text["num_hidden_layers"])]
     return [_SLIDING if FAMILIES[family].slides(text, index) else _FULL for index in range(text["num_hidden_layers"])]
 
 
@@ -167,15 +216,14 @@ def _layers(family: str, text: dict[str, Any]) -> tuple[LayerSpec, ...]:
             window=text.get("sliding_window") if kind == _SLIDING else None,
             rope=_rope(text, kind),
             kv_source=index if index < with_kv else last_of_type[kind],
+            is_recurrent=kind == _RECURRENT,
         )
         for index, kind in enumerate(types)
     )
 
 
-def _unsupported_feature(family: str, config: dict[str, Any], text: dict[str, Any]) -> str | None:
+def _unsupported_feature(family: str, text: dict[str, Any]) -> str | None:
     """A setting that would change the answer if it were ignored."""
-    if config.get("model_file"):
-        return "code of its own (model_file), and no repository's code is ever run here,"
     if text.get("use_bidirectional_attention") in (True, "all"):
         return "bidirectional attention"
     activation = text.get("hidden_activation") or text.get("hidden_act")
@@ -184,7 +232,7 @@ def _unsupported_feature(family: str, config: dict[str, Any], text: dict[str, An
     ):
         return f"the activation {activation!r}"
     for kind in set(text["layer_types"]):
-        if kind not in (_SLIDING, _FULL):
+        if kind not in (_FULL, _RECURRENT if FAMILIES[family].gates_attention else _SLIDING):
             return f"layers of type {kind!r}"
         rope = _rope(text, kind)
         if rope["type"] not in ("default", "linear", "llama3", "yarn", "proportional"):

@@ -7,14 +7,16 @@ import mlx.core as mx
 
 from mlx_engine.model.layers import Layer, norm
 from mlx_engine.model.pack import Pack
-from mlx_engine.model.state import KVState, LayerState, make_moves
-from mlx_engine.model.weights import Weights
+from mlx_engine.model.recurrent import RecurrentLayer
+from mlx_engine.model.state import KVState, make_moves
+from mlx_engine.model.weights import DecoderWeights
+from mlx_engine.schedule.layout import SNAPSHOT
 from mlx_engine.schedule.plan import Moves, Span
 
 
 class Outputs(NamedTuple):
     logits: mx.array  # [outputs, rows]
-    hidden: mx.array  # [outputs, width]
+    hidden: mx.array | None  # [outputs, width]. A borrowed network does not show them.
 
 
 class Network(Protocol):
@@ -28,7 +30,7 @@ class Network(Protocol):
 
 
 class Decoder:
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: DecoderWeights) -> None:
         architecture, body = weights.architecture, weights.tree["model"]
         self._embedding, self._width = body["embed_tokens"], architecture.text["hidden_size"]
         self._scales_embedding = architecture.traits.scales_embedding
@@ -36,14 +38,14 @@ class Decoder:
         if "embed_tokens_per_layer" in body:
             normed = norm(architecture, body["per_layer_projection_norm"].weight)
             self._own_inputs = body["embed_tokens_per_layer"], body["per_layer_model_projection"], normed
-        self.states: list[LayerState] = []
-        self._layers: list[Layer] = []
-        self._windows = {spec.window: spec.kind for spec in architecture.layers}
-        self._state_windows = [spec.window for spec in architecture.layers]
-        for index, (spec, shape) in enumerate(zip(architecture.layers, weights.shapes, strict=True)):
+        self.states: list[KVState] = []
+        self._layers: list[Layer | RecurrentLayer] = []
+        self._windows = architecture.windows
+        for index, spec in enumerate(architecture.layers):
             if spec.kv_source == index:
-                self.states.append(KVState(spec.kind, shape.kv_heads, shape.size, weights.dtype))
-            self._layers.append(Layer(weights, index, self.states[spec.kv_source]))
+                self.states.append(KVState(spec.kind, weights.formats(index)))
+            layer = RecurrentLayer if spec.is_recurrent else Layer
+            self._layers.append(layer(weights, index, self.states[spec.kv_source]))
         self._norm = norm(architecture, body["norm"].weight)
         self._head = weights.tree.get("lm_head") or self._embedding.as_linear
         self._cap = architecture.text.get("final_logit_softcapping")
@@ -70,9 +72,11 @@ class Decoder:
         for layer, own_input in zip(self._layers, self._inputs_by_layer(tokens, x), strict=True):
             x = layer(x, pack, own_input)
         if not pack.outputs:
-            states = zip(self.states, self._state_windows, strict=False)
-            mx.async_eval([state.arrays(pack.views[window]) for state, window in states])
+            mx.async_eval([state.arrays(pack.views[state.kind]) for state in self.states])
             return None
+        # The outputs do not depend on these, so they would stay lazy and pile up.
+        snapshots = [state.arrays(pack.views[SNAPSHOT]) for state in self.states if state.kind == SNAPSHOT]
+        x = mx.depends(x, [array for arrays in snapshots for array in arrays]) if snapshots else x
         return self._norm(x if len(pack.outputs) == len(x) else x[mx.array(pack.outputs)])
 
     def _inputs_by_layer(self, tokens: mx.array, x: mx.array) -> Sequence[mx.array | None]:

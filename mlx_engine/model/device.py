@@ -61,7 +61,7 @@ class Device:
         """Set aside for the activations of one pass, where memory is plentiful."""
         return min(self.memory // 10, 2 * 10**9)
 
-    def fuses_attention(self, head_size: int) -> bool:
+    def fuses_attention(self, head_size: int | None) -> bool:
         """Whether prefill attention runs without allocating heads x chunk x context scores."""
         return self.is_gpu and head_size in _FUSED_HEAD_SIZES
 

@@ -31,6 +31,7 @@ class Family:
     caps_attention: bool = False
     overflows_float16: bool = False
     shares_kv: bool = False  # whether its last layers may read earlier layers' KV
+    gates_attention: bool = False  # by the second half of each head's queries
     is_tied: bool = False  # whether the embedding is the output head, unless the config says
 
 
@@ -55,6 +56,19 @@ _LATER_GEMMA = replace(
     defaults={**_GEMMA.defaults, "num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 4096},
     norms_outputs=True,
     attention_scale=lambda config, head_size: config["query_pre_attn_scalar"] ** -0.5,
+)
+_QWEN3 = replace(
+    _QWEN2, defaults={**_QWEN2.defaults, "head_dim": 128}, sampling={"temperature": 0.6, "top_k": 20, "top_p": 0.95}
+)
+_QWEN3_5 = Family(
+    {
+        **{**_LLAMA.defaults, "max_position_embeddings": 32_768, "vocab_size": 248_320, "head_dim": 256},
+        **{"partial_rotary_factor": 0.25, "full_attention_interval": 4, "linear_conv_kernel_dim": 4},
+        **{"linear_num_key_heads": 16, "linear_num_value_heads": 32},
+        **{"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    },
+    _QWEN3.sampling,
+    gates_attention=True,
 )
 
 FAMILIES: dict[str, Family] = {
@@ -113,11 +127,30 @@ FAMILIES: dict[str, Family] = {
         shares_kv=True,
     ),
     "qwen2": _QWEN2,
-    "qwen3": replace(
-        _QWEN2, defaults={**_QWEN2.defaults, "head_dim": 128}, sampling={"temperature": 0.6, "top_k": 20, "top_p": 0.95}
+    "qwen3": _QWEN3,
+    "qwen3_moe": replace(
+        _QWEN3,
+        defaults={**_QWEN2.defaults, "norm_topk_prob": False, "decoder_sparse_step": 1, "mlp_only_layers": []},
+        slides=lambda config, layer: bool(config.get("use_sliding_window")),
+    ),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": replace(_QWEN3_5, defaults={**_QWEN3_5.defaults, "norm_topk_prob": True}),
+    "ministral3": Family(
+        {**_LLAMA.defaults, "rms_norm_eps": 1e-5, "max_position_embeddings": 262_144, "head_dim": 128},
+        {"temperature": 0.7},
+        lambda config, layer: bool(config.get("sliding_window")),
     ),
 }
-# The types whose text model is one of those.
-MULTIMODAL = {"gemma3": "gemma3_text", "gemma4": "gemma4_text", "gemma4_unified": "gemma4_text"}
+# The types whose text model is one of those. That of mistral3 is whichever its config names.
+MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
 # Draft models that run on Gemma 4's own KV.
 ASSISTANTS = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "gemma4_text"}
+# A borrowed type's makers may publish any sampling. This mild one keeps it from looping.
+BORROWED = Family({}, {"temperature": 0.7, "top_p": 0.95})

@@ -11,8 +11,9 @@ from mlx.utils import tree_flatten
 
 from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.model.device import Device
-from mlx_engine.model.weights import Weights, skeleton
-from mlx_engine.schedule.layout import KVLayout
+from mlx_engine.model.loading import open_weights, skeleton, weights_of
+from mlx_engine.model.weights import Weights
+from mlx_engine.schedule.layout import Kind, KVLayout, Snapshots
 
 MAX_CHUNK = 2048
 _LEAST_CHUNK = 16
@@ -39,10 +40,8 @@ class Needs:
     @classmethod
     def of(cls, weights: Weights, device: Device, context: int | None = None, kv_budget: int | None = None) -> Self:
         architecture, size = weights.architecture, weights.dtype.size
-        unfused = [
-            s.heads for s in weights.shapes if architecture.traits.caps_attention or not device.fuses_attention(s.size)
-        ]
-        width = max(architecture.text.get("intermediate_size") or 0, architecture.text["hidden_size"])
+        unfused = [heads for heads, head_size in weights.attention if not device.fuses_attention(head_size)]
+        width = _widest_activation(architecture.text)
         return cls(
             weights.checkpoint.files.name,
             weights.nbytes,
@@ -101,6 +100,15 @@ class Needs:
         return min(self.usual_scratch, _LEAST_CHUNK * self.token_bytes + self.output_bytes)
 
 
+def _widest_activation(text: dict[str, Any]) -> int:
+    def size(key: str) -> int:
+        value = text.get(key) or 0
+        return int(max(value) if isinstance(value, list) else value)
+
+    experts = size("num_experts_per_tok") * max(size("moe_intermediate_size"), size("hidden_size"))
+    return max(size("intermediate_size") or 4 * size("hidden_size"), size("hidden_size"), experts, 1)
+
+
 def with_cache(scratch: int) -> int:
     """MLX may keep freed buffers of half the scratch's size."""
     return scratch + scratch // 2
@@ -123,7 +131,7 @@ def expected_weights(checkpoint: Checkpoint, quantize: int | None, dtype: str | 
     """No larger than the real ones, from the config alone. Its dtype is no guide: conversions keep the original's."""
     model = _skeleton(checkpoint)
     _quantize_as_stored(model, checkpoint.architecture.raw)
-    return Weights.of(checkpoint, model, quantize, dtype or "bfloat16")
+    return weights_of(checkpoint, model, quantize, dtype or "bfloat16")
 
 
 def measure(checkpoint: Checkpoint, device: Device) -> Footprint:
@@ -133,12 +141,12 @@ def measure(checkpoint: Checkpoint, device: Device) -> Footprint:
     if checkpoint.llama2c and checkpoint.llama2c.version == 2:
         quantization = "8-bit, loaded as float32"
     if checkpoint.files.has_weights and not checkpoint.llama2c and not device.default_dtype:
-        needs = Needs.of(Weights.open(checkpoint, None, None), device)  # only their headers show their dtype
+        needs = Needs.of(open_weights(checkpoint, None, None), device)  # only their headers show their dtype
     else:
-        needs = Needs.of(Weights.of(checkpoint, model, None, device.default_dtype or _stored_dtype(checkpoint)), device)
+        needs = Needs.of(weights_of(checkpoint, model, None, device.default_dtype or _stored_dtype(checkpoint)), device)
     longest = needs.layout.longest(needs.room_for_kv(device.memory - needs.weight_bytes), needs.context)
-    kinds = needs.layout.kinds.values()
-    every, unwindowed = sum(k.position_bytes for k in kinds), sum(k.position_bytes for k in kinds if not k.window)
+    kinds = [kind for kind in needs.layout.kinds.values() if not isinstance(kind, Snapshots) or kind.growing]
+    every, unwindowed = sum(k.position_bytes for k in kinds), needs.layout.kinds.get("full", Kind(0)).position_bytes
     return Footprint(parameters, quantization, needs.weight_bytes, every, unwindowed, longest > 0, longest)
 
 

@@ -13,9 +13,9 @@ from mlx import nn
 
 from mlx_engine.model.config import Architecture, LayerSpec
 from mlx_engine.model.pack import Pack
-from mlx_engine.model.state import LayerState
-from mlx_engine.model.upstream import initialize_rope
-from mlx_engine.model.weights import HeadShape, Tree, Weights
+from mlx_engine.model.state import KVState
+from mlx_engine.model.upstream import rope_utils
+from mlx_engine.model.weights import DecoderWeights, HeadShape, Tree
 
 Function = Callable[[mx.array], mx.array]
 
@@ -36,6 +36,16 @@ def _add_within_float16(x: mx.array, y: mx.array) -> mx.array:
     return mx.clip(x.astype(mx.float32) + y.astype(mx.float32), -largest, largest).astype(x.dtype)
 
 
+@partial(mx.compile, shapeless=True)
+def _gated_sigmoid(gate: mx.array, x: mx.array) -> mx.array:
+    return mx.sigmoid(gate) * x
+
+
+def compiled(weights: DecoderWeights, *parts: Any) -> tuple[tuple[Any, ...], ...]:
+    """The parts of a layer as they are, and for a pass that only decodes. Sums across ranks cannot be compiled."""
+    return parts, tuple(map(mx.compile, parts)) if weights.ranks == 1 else parts
+
+
 def norm(architecture: Architecture, weight: mx.array | None) -> Function:
     if weight is not None:
         offset = architecture.traits.norm_offset
@@ -45,22 +55,33 @@ def norm(architecture: Architecture, weight: mx.array | None) -> Function:
 
 
 class Projections:
-    """From a layer's input to its queries, and to its keys and values if it has its own."""
+    """From a layer's input to its queries, to its keys and values if it has its own, and last to any gate."""
 
     def __init__(self, architecture: Architecture, spec: LayerSpec, weights: Tree, shape: HeadShape) -> None:
         attention = weights["self_attn"]
         self._norm = norm(architecture, weights["input_layernorm"].weight)
         self._projections, self._head_size = attention["inputs"], shape.size
-        self._cuts = list(accumulate([shape.heads, shape.kv_heads][: shape.parts - 1]))
+        self._has_gate = architecture.traits.gates_attention
+        self._cuts = list(accumulate([shape.heads * (1 + self._has_gate), shape.kv_heads][: shape.parts - 1]))
         self._query_norm, self._key_norm = (
             norm(architecture, attention[name].weight) if name in attention else None for name in ("q_norm", "k_norm")
         )
         self._value_norm = norm(architecture, None) if architecture.traits.norms_values else None
         theta, is_traditional = spec.rope["rope_theta"], bool(architecture.text.get("rope_traditional"))
-        self._rope = initialize_rope(shape.size, theta, is_traditional, spec.rope, architecture.context_length)
+        share = spec.rope.get("partial_rotary_factor", architecture.text.get("partial_rotary_factor", 1))
+        size = int(shape.size * share) if self._has_gate else shape.size
+        self._rope = rope_utils.initialize_rope(size, theta, is_traditional, spec.rope, architecture.context_length)
         mx.eval(dict(self._rope))
+        self._growth = spec.rope.get("llama_4_scaling_beta"), spec.rope["original_max_position_embeddings"]
 
     def __call__(self, x: mx.array, positions: mx.array) -> list[mx.array]:
+        queries, *others = self._rotated(x, positions)
+        if (rate := self._growth[0]) is not None:  # Ministral's queries grow with each original context that has passed
+            scales = 1 + rate * mx.log1p(positions // self._growth[1])
+            queries = queries * scales.astype(queries.dtype).reshape(-1, 1, 1, 1)
+        return [queries, *others]
+
+    def _rotated(self, x: mx.array, positions: mx.array) -> list[mx.array]:
         """Rope takes one offset for each row of a batch, so each token is one."""
         x = self._norm(x)
         parts = [projection(x).reshape(x.shape[0], -1, 1, self._head_size) for projection in self._projections]
@@ -72,7 +93,9 @@ class Projections:
             parts = list(mx.split(parts[0], self._cuts, axis=1))
         if len(parts) == 2:
             parts.append(parts[1])  # Gemma 4's global layers take their values from their keys
-        norms = (self._query_norm, self._key_norm, self._value_norm)
+        if self._has_gate:
+            parts = [parts[0][:, ::2], *parts[1:], parts[0][:, 1::2].reshape(len(x), -1)]
+        norms = (self._query_norm, self._key_norm, self._value_norm, None)
         parts = [normed(part) if normed else part for part, normed in zip(parts, norms, strict=False)]
         return [self._rope(part, offset=positions) for part in parts[:2]] + parts[2:]
 
@@ -87,8 +110,8 @@ class MLP:
         return self._output(self._gated(*(mx.split(parts[0], 2, axis=1) if len(parts) == 1 else parts)))
 
 
-class Experts:
-    """Gemma 4's: a few experts for each token, beside the MLP that every token goes through."""
+class GemmaExperts:
+    """A few experts for each token, beside the MLP that every token goes through."""
 
     def __init__(self, architecture: Architecture, weights: Tree, shared: Function) -> None:
         router, text = weights["router"], architecture.text
@@ -106,6 +129,24 @@ class Experts:
         return self._after_shared(self._shared(x)) + self._after(mixed)
 
 
+class QwenExperts:
+    """A few experts for each token in place of the MLP. Qwen 3.5 adds one that every token goes through."""
+
+    def __init__(self, architecture: Architecture, weights: Tree) -> None:
+        self._router, self._experts, text = weights["gate"], weights["switch_mlp"], architecture.text
+        self._count, self._sums_to_one = text["num_experts_per_tok"], text["norm_topk_prob"]
+        self._shared = MLP(architecture, weights["shared_expert"]) if "shared_expert" in weights else None
+        self._shared_gate = weights.get("shared_expert_gate", mx.zeros_like)
+
+    def __call__(self, x: mx.array) -> Any:
+        scores = mx.softmax(self._router(x).astype(mx.float32), axis=1)
+        chosen = mx.argpartition(scores, -self._count, axis=1)[:, -self._count :]
+        shares = mx.take_along_axis(scores, chosen, axis=1)
+        shares = shares / shares.sum(axis=1, keepdims=True) if self._sums_to_one else shares
+        mixed = (self._experts(x, chosen) * shares.astype(x.dtype)[..., None]).sum(axis=1)
+        return mixed + _gated_sigmoid(self._shared_gate(x), self._shared(x)) if self._shared else mixed
+
+
 class Update:
     """Adds attention's result to a layer's input, and then the MLP's."""
 
@@ -113,12 +154,15 @@ class Update:
         def named(name: str) -> Function:
             return norm(architecture, weights[name].weight)
 
-        traits, mlp = architecture.traits, MLP(architecture, weights["mlp"])
+        traits, mlp = (
+            architecture.traits,
+            (QwenExperts if "gate" in weights["mlp"] else MLP)(architecture, weights["mlp"]),
+        )
         before_mlp = named("pre_feedforward_layernorm" if traits.norms_outputs else "post_attention_layernorm")
-        self._output = weights["self_attn"]["o_proj"]
+        self._output = weights["self_attn"]["o_proj"] if "self_attn" in weights else weights["linear_attn"]["out_proj"]
         self._feed: Function = lambda x: mlp(before_mlp(x))
         if "experts" in weights:
-            self._feed = Experts(architecture, weights, self._feed)
+            self._feed = GemmaExperts(architecture, weights, self._feed)
         self._after = [named(f"post_{part}_layernorm") for part in ("attention", "feedforward") if traits.norms_outputs]
         self._add: Callable[[mx.array, mx.array], mx.array] = (
             _add_within_float16 if traits.overflows_float16 and dtype == mx.float16 else mx.add
@@ -141,25 +185,22 @@ class Update:
 
 
 class Layer:
-    def __init__(self, weights: Weights, index: int, state: LayerState) -> None:
+    def __init__(self, weights: DecoderWeights, index: int, state: KVState) -> None:
         architecture, own, shape = weights.architecture, weights.tree["model"]["layers"][index], weights.shapes[index]
         traits, text, spec = architecture.traits, architecture.text, architecture.layers[index]
-        self._state, self._window = state, spec.window
+        self._state, self._has_gate = state, traits.gates_attention
         self._scale = traits.attention_scale(text, shape.size)
         self._cap = text["attn_logit_softcapping"] if traits.caps_attention else None
-        self._halves: tuple[Any, ...] = (
-            Projections(architecture, spec, own, shape),
-            Update(architecture, own, weights.dtype),
-        )
-        # Attention stays outside, since its shapes change with every token. So do the sums across ranks.
-        self._compiled: tuple[Any, ...] = (
-            tuple(mx.compile(half) for half in self._halves) if weights.ranks == 1 else self._halves
+        # Attention stays outside, since its shapes change with every token.
+        self._halves = compiled(
+            weights, Projections(architecture, spec, own, shape), Update(architecture, own, weights.dtype)
         )
 
     def __call__(self, x: mx.array, pack: Pack, own_input: mx.array | None) -> mx.array:
-        project, update = self._compiled if pack.only_decodes else self._halves
-        views, (queries, *own) = pack.views[self._window], project(x, pack.positions)
+        project, update = self._halves[pack.only_decodes]
+        views, (queries, *own) = pack.views[self._state.kind], project(x, pack.positions)
         if own:  # Gemma 4's last layers only read an earlier layer's
-            self._state.write(views, *own)
-        updated: mx.array = update(x, self._state.attend(views, queries, self._scale, self._cap), own_input)
+            self._state.write(views, *own[:2])
+        attended = self._state.attend(views, queries, self._scale, self._cap)
+        updated: mx.array = update(x, _gated_sigmoid(own[2], attended) if self._has_gate else attended, own_input)
         return updated

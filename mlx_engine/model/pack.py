@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_engine.sample.arrays import from_numpy
+from mlx_engine.schedule.layout import SNAPSHOT
 from mlx_engine.schedule.plan import Buffer, Place, Span
 
 _ALL = slice(None)
@@ -21,16 +22,26 @@ class View(NamedTuple):
     seats: int
     depth: int
     tokens: slice | mx.array | None  # those of the pass that fill the grid; None for all
-    write: tuple[slice, ...] | mx.array  # a block of the buffer, or each token's column
+    write: (
+        tuple[slice, ...] | mx.array
+    )  # a block of the buffer, or each token's column; for a snapshot, each seat's count
     read: tuple[slice, ...]
     mask: mx.array | str | None
 
+    def select(self, tokens: mx.array) -> mx.array:
+        return tokens if self.tokens is None else tokens[self.tokens]
+
 
 class Views(NamedTuple):
-    """The same for all layers with one window, so it is worked out once a pass."""
+    """The same for all layers of one kind, so it is worked out once a pass."""
 
     each: list[View]
     order: mx.array | None  # where each token is in the views' grids, unless those are the pass itself
+
+    def gathered(self, grids: list[mx.array]) -> mx.array:
+        """The views' results, in the order of the pass."""
+        joined = mx.concatenate(grids) if len(grids) > 1 else grids[0]
+        return joined if self.order is None else joined[self.order]
 
 
 class _Member(NamedTuple):
@@ -41,10 +52,10 @@ class _Member(NamedTuple):
 
 
 class Pack:
-    def __init__(self, spans: Sequence[Span], windows: dict[int | None, str]) -> None:
-        """`windows` gives the kind of KV of the layers with each window."""
+    def __init__(self, spans: Sequence[Span], windows: dict[str, int | None]) -> None:
+        """`windows` gives the window of each kind of state."""
         self.positions = mx.array([position for span in spans for position in range(span.start, span.end)])
-        self.views = {window: _views(spans, kind, window) for window, kind in windows.items()}
+        self.views = {kind: _views(spans, kind, window) for kind, window in windows.items()}
         # A compiled layer is traced again for each width, and such passes have few widths.
         self.only_decodes = self.positions.size == len(spans) <= _WIDEST_COMPILED
         ends = accumulate(span.end - span.start for span in spans)
@@ -62,7 +73,8 @@ def _views(spans: Sequence[Span], kind: str, window: int | None) -> Views:
     width = 0
     for start, end, _, places in spans:
         place = places[kind]
-        by_buffer.setdefault(place.buffer, []).append(_Member(place, width, start - place.origin, end - start))
+        column = 0 if kind == SNAPSHOT else start - place.origin
+        by_buffer.setdefault(place.buffer, []).append(_Member(place, width, column, end - start))
         width += end - start
     views, order, filled = [], [0] * width, 0
     for buffer, members in by_buffer.items():
@@ -75,7 +87,10 @@ def _views(spans: Sequence[Span], kind: str, window: int | None) -> Views:
             grid[at : at + count] = range(token, token + count)
             order[token : token + count] = range(filled + at, filled + at + count)
         filled += len(grid)
-        access = _aligned(members, window) if is_aligned else _ragged(buffer, members, depth, window)
+        if kind == SNAPSHOT:
+            access = _by_seat(buffer, members, depth, is_aligned)
+        else:
+            access = _aligned(members, window) if is_aligned else _ragged(buffer, members, depth, window)
         views.append(View(buffer.name, seats, depth, _selection(grid, width), *access))
     return Views(views, None if filled == width and order == list(range(width)) else mx.array(order))
 
@@ -84,6 +99,19 @@ def _selection(indices: list[int], width: int) -> slice | mx.array | None:
     if indices != list(range(indices[0], indices[0] + len(indices))):
         return mx.array(indices)
     return None if len(indices) == width else slice(indices[0], indices[-1] + 1)
+
+
+def _by_seat(
+    buffer: Buffer, members: list[_Member], depth: int, is_aligned: bool
+) -> tuple[Any, tuple[slice, ...], Any]:
+    """Where the grid has no token, the mask leaves the state as it is."""
+    if is_aligned:
+        seats = (slice(members[0].place.seat, members[-1].place.seat + 1),)
+        return seats, seats, None
+    counts = np.zeros(buffer.seats, np.int32)
+    for member in members:
+        counts[member.place.seat] = member.depth
+    return from_numpy(counts), (_ALL,), from_numpy(np.arange(depth) < counts[:, None])
 
 
 def _aligned(members: list[_Member], window: int | None) -> tuple[tuple[slice, ...], tuple[slice, ...], Any]:

@@ -35,37 +35,38 @@ class Copies(NamedTuple):
     starts_afresh: bool
 
 
-class LayerState(Protocol):
-    """Queries, keys and values come as [tokens, heads, 1, head size]."""
+class Format(NamedTuple):
+    """Of one of the arrays in which a layer keeps its state."""
 
-    kind: str
+    heads: int
+    size: int
+    dtype: mx.Dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.heads * self.size * self.dtype.size
+
+
+class Movable(Protocol):
+    @property
+    def kind(self) -> str: ...
 
     def apply(self, copies: Copies) -> list[mx.array]:
         """Gives the arrays that it made, which are still lazy."""
 
-    def write(self, views: Views, keys: mx.array, values: mx.array) -> None: ...
 
-    def attend(self, views: Views, queries: mx.array, scale: float, cap: float | None) -> mx.array:
-        """Gives [tokens, heads x head size]."""
+class Buffers:
+    """One layer's state. For each format and buffer, it holds an array of [seats, heads, columns, size]."""
 
-    def arrays(self, views: Views) -> list[mx.array]:
-        """Those that a pass with these views wrote to."""
-
-
-class KVState:
-    """Keys and values in time order. Each buffer is [seats, heads, columns, head size]."""
-
-    def __init__(self, kind: str, heads: int, head_size: int, dtype: mx.Dtype) -> None:
-        self.kind = kind
-        self._heads, self._head_size, self._dtype = heads, head_size, dtype
-        self.keys: dict[int, mx.array] = {}
-        self.values: dict[int, mx.array] = {}
+    def __init__(self, kind: str, formats: Sequence[Format]) -> None:
+        self.kind, self.formats = kind, formats
+        self.held: list[dict[int, mx.array]] = [{} for _ in formats]
 
     def apply(self, copies: Copies) -> list[mx.array]:
-        for buffers in (self.keys, self.values):
+        for buffers, form in zip(self.held, self.formats, strict=True):
             if copies.starts_afresh:
                 buffers.clear()
-            filled = {b: [self._joined(buffers, b, run) for run in runs] for b, runs in copies.fills.items()}
+            filled = {b: [_joined(buffers, form, b, run) for run in runs] for b, runs in copies.fills.items()}
             for buffer, blocks in filled.items():
                 if buffer.name not in buffers:
                     buffers[buffer.name] = mx.concatenate(blocks) if len(blocks) > 1 else blocks[0]
@@ -74,40 +75,57 @@ class KVState:
                     buffers[buffer.name][run.seat : run.seat + run.seats] = block
             for name in copies.frees:
                 del buffers[name]
-        return [buffers[buffer.name] for buffers in (self.keys, self.values) for buffer in copies.fills]
+        return [buffers[buffer.name] for buffers in self.held for buffer in copies.fills]
+
+    def arrays(self, views: Views) -> list[mx.array]:
+        """Those that a pass with these views wrote to."""
+        return [buffers[view.buffer] for buffers in self.held for view in views.each]
+
+    def seats_of(self, part: int, view: View) -> mx.array:
+        whole = self.held[part][view.buffer]
+        return whole if len(whole) == view.seats else whole[view.read]
+
+    def replace_seats(self, view: View, *parts: mx.array) -> None:
+        for buffers, part in zip(self.held, parts, strict=True):
+            if len(buffers[view.buffer]) == view.seats:
+                buffers[view.buffer] = part
+            else:
+                buffers[view.buffer][view.read] = part
+
+
+class KVState(Buffers):
+    """Keys and values in time order. They, and queries, come as [tokens, heads, 1, head size]."""
 
     def write(self, views: Views, keys: mx.array, values: mx.array) -> None:
         for view in views.each:
-            for buffers, new in ((self.keys, keys), (self.values, values)):
+            for buffers, new in zip(self.held, (keys, values), strict=True):
                 if isinstance(view.write, tuple):
                     buffers[view.buffer][view.write] = _as_grid(new, view)
                 else:
                     buffers[view.buffer] = mx.put_along_axis(buffers[view.buffer], view.write, _as_grid(new, view), 2)
 
     def attend(self, views: Views, queries: mx.array, scale: float, cap: float | None) -> mx.array:
-        outputs = []
+        """Gives [tokens, heads x head size]."""
+        outputs, (keys, values) = [], self.held
         for view in views.each:
-            inputs = _as_grid(queries, view), self.keys[view.buffer][view.read], self.values[view.buffer][view.read]
+            inputs = _as_grid(queries, view), keys[view.buffer][view.read], values[view.buffer][view.read]
             if cap is None:
                 output = mx.fast.scaled_dot_product_attention(*inputs, scale=scale, mask=view.mask)
             else:
                 output = _capped_attention(*inputs, scale, cap, view.mask)
             output = output.transpose(0, 2, 1, 3) if view.depth > 1 else output
             outputs.append(output.reshape(view.seats * view.depth, -1))
-        output = mx.concatenate(outputs) if len(outputs) > 1 else outputs[0]
-        return output if views.order is None else output[views.order]
-
-    def arrays(self, views: Views) -> list[mx.array]:
-        return [buffers[view.buffer] for buffers in (self.keys, self.values) for view in views.each]
-
-    def _joined(self, buffers: dict[int, mx.array], target: Buffer, run: _Run) -> mx.array:
-        parts = [buffers[b.name][seat : seat + run.seats, :, start:end] for b, seat, start, end in run.sources]
-        columns = target.columns - sum(source.end - source.start for source in run.sources)
-        # Concatenation always copies, even with no zeros. A bare slice would keep its whole parent alive.
-        return mx.concatenate([*parts, mx.zeros((run.seats, self._heads, columns, self._head_size), self._dtype)], 2)
+        return views.gathered(outputs)
 
 
-def make_moves(moves: Moves, states: Sequence[LayerState]) -> None:
+def _joined(buffers: dict[int, mx.array], form: Format, target: Buffer, run: _Run) -> mx.array:
+    parts = [buffers[b.name][seat : seat + run.seats, :, start:end] for b, seat, start, end in run.sources]
+    columns = target.columns - sum(source.end - source.start for source in run.sources)
+    # Concatenation always copies, even with no zeros. A bare slice would keep its whole parent alive.
+    return mx.concatenate([*parts, mx.zeros((run.seats, form.heads, columns, form.size), form.dtype)], 2)
+
+
+def make_moves(moves: Moves, states: Sequence[Movable]) -> None:
     if moves == Moves():
         return
     copies = {kind: _copies(moves, kind) for kind in {state.kind for state in states}}
@@ -148,7 +166,7 @@ def _next_in(run: _Run) -> tuple[int, list[_Source]]:
 
 def _as_grid(tokens: mx.array, view: View) -> mx.array:
     """[seats, heads, depth, head size]"""
-    tokens = tokens if view.tokens is None else tokens[view.tokens]
+    tokens = view.select(tokens)
     if view.depth == 1:
         return tokens
     return tokens.reshape(view.seats, view.depth, -1, tokens.shape[-1]).transpose(0, 2, 1, 3)

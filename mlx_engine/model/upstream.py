@@ -5,6 +5,7 @@ start-up time. So its files are imported under a private name, with an empty tok
 `import mlx_lm` is not affected.
 """
 
+import pkgutil
 import resource
 import sys
 from importlib import import_module
@@ -19,6 +20,7 @@ from mlx import nn
 
 from mlx_engine.errors import ModelLoadError
 from mlx_engine.model.families import ASSISTANTS
+from mlx_engine.model.renames import RENAMES
 
 _PACKAGE = "_mlx_lm_for_mlx_engine"
 
@@ -44,7 +46,11 @@ def _mount() -> None:
 
 _mount()
 _utils = import_keeping_file_limit(f"{_PACKAGE}.utils")
-initialize_rope = import_module(f"{_PACKAGE}.models.rope_utils").initialize_rope
+caches, gated_delta, rope_utils = (
+    import_module(f"{_PACKAGE}.models.{name}") for name in ("cache", "gated_delta", "rope_utils")
+)
+_HELPERS = {"activations", "base", "bitlinear_layers", "cache", "gated_delta", "mla", "pipeline", "rope_utils", "ssm"}
+_FILES = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe", **_utils.MODEL_REMAPPING}
 
 
 class _AssistantWeights(nn.Module):  # type: ignore[misc]
@@ -68,14 +74,27 @@ class _AssistantWeights(nn.Module):  # type: ignore[misc]
             self.masked_embedding = {"centroids": centroids, "token_ordering": mx.zeros(text.vocab_size, mx.int32)}
 
 
+def model_types() -> set[str]:
+    files = {module.name for module in pkgutil.iter_modules(import_module(f"{_PACKAGE}.models").__path__)}
+    return {*files, *_utils.MODEL_REMAPPING} - _HELPERS - {"switch_layers"}
+
+
 def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
     """The model's class and that of its arguments."""
     if config["model_type"] in ASSISTANTS:
         return _AssistantWeights, SimpleNamespace(from_dict=dict)
-    module = import_module(
-        f"{_PACKAGE}.models.{_utils.MODEL_REMAPPING.get(config['model_type'], config['model_type'])}"
-    )
-    return module.Model, module.ModelArgs
+    model_type = config["model_type"]
+    variants = _utils.MODEL_ARCHITECTURE_REMAPPING.items()
+    files = [file for (kind, name), file in variants if kind == model_type and name in str(config.get("architectures"))]
+    file = files[0] if files else _FILES.get(model_type, model_type)
+    module = import_module(f"{_PACKAGE}.models.{file}")
+    if file not in RENAMES:
+        return module.Model, module.ModelArgs
+
+    def sanitize(model: Any, weights: dict[str, mx.array]) -> Any:
+        return module.Model.sanitize(model, RENAMES[file](weights))
+
+    return type("Model", (module.Model,), {"sanitize": sanitize}), module.ModelArgs
 
 
 def load_lazily(folder: Path, overrides: dict[str, Any]) -> Any:

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from mlx_engine.schedule.layout import Extent, KVLayout
+from mlx_engine.schedule.layout import SNAPSHOT, Extent, KVLayout
 from mlx_engine.schedule.plan import Buffer, Fill, Moves, Piece, Place
 
 # Sharing saves the host's time. Past this length attention keeps the device busy anyway.
@@ -26,6 +26,9 @@ class Lane:
         return [Piece(piece.place, max(piece.start, start), min(piece.end, end)) for piece in inside]
 
     def part(self, start: int, end: int) -> "Lane":
+        """A snapshot has no parts: it is the state at `end`."""
+        if self.kind == SNAPSHOT:
+            return Lane(self.kind, self.extent, self.pieces)
         return Lane(self.kind, Extent(start, end - start), self.read(start, end))
 
     def reshape(self, extent: Extent) -> None:
@@ -56,7 +59,8 @@ class Seating:
         """The buffers that are to be shared, and the bytes of padding that they take, which `spare` bounds."""
         groups: dict[tuple[int, str, int], list[Lane]] = {}
         for party, lane in ((party, lane) for party, lanes in enumerate(parties) for lane in lanes):
-            if lane.extent.capacity <= _LONGEST_SHARED:  # within a factor of two, so a long one pads no short one
+            if self._layout.shares_buffers and lane.extent.capacity <= _LONGEST_SHARED:
+                # Within a factor of two, so that a long one pads no short one.
                 groups.setdefault((party, lane.kind, (lane.extent.capacity - 1).bit_length()), []).append(lane)
         shared: dict[Buffer, list[Lane]] = {}
         padding = 0

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 BLOCK = 128
+SNAPSHOT = "snapshot"  # the name of the kind of state that cannot rewind
 
 
 class Extent(NamedTuple):
@@ -48,8 +49,35 @@ class Kind:
 
 
 @dataclass(frozen=True)
+class Snapshots(Kind):
+    """State that holds at one position only, as a recurrent layer's does. It resumes from a copy made there.
+
+    Its extent only gives its size: `fixed` times `position_bytes`, and that again for up to `growing` positions.
+    """
+
+    fixed: int = 1
+    growing: int = 0
+
+    def holding(self, oldest: int, computed: int, end: int, length: int) -> Extent:
+        return Extent(0, self.fixed + min(self._whole_blocks(end), self.growing))
+
+    def extended(self, extent: Extent, computed: int, end: int, length: int) -> Extent:
+        return extent if (wanted := self.holding(0, computed, end, length)) == extent else wanted
+
+
+@dataclass(frozen=True)
 class KVLayout:
     kinds: dict[str, Kind]
+    shares_buffers: bool = True
+
+    @property
+    def rewinds(self) -> bool:
+        return SNAPSHOT not in self.kinds
+
+    @property
+    def resumes_anywhere(self) -> bool:
+        """If not, a prefix can be used only near the points that were saved."""
+        return self.rewinds and self.window is None
 
     @property
     def window(self) -> int | None:

@@ -62,8 +62,14 @@ class Memory:
         length = min(sequence.length + self._layout.block, sequence.request.max_length - 1)
         return max(self._layout.least_size(length), self.size_of(sequence))
 
-    def can_resume(self, lanes: Lanes, position: int) -> bool:
-        return all(lane.extent.start <= self._layout.kinds[kind].reach(position) for kind, lane in lanes.items())
+    def can_resume(self, sequence: Sequence, position: int) -> bool:
+        """From the state that it holds."""
+        return (self._layout.rewinds or position == sequence.computed) and self._reaches(sequence.lanes, position)
+
+    def until_mark(self, sequence: Sequence, count: int) -> int:
+        """A snapshot can be taken only between passes, so a pass must stop where one is wanted."""
+        ahead = (mark - sequence.computed for mark in sequence.marks if mark > sequence.computed)
+        return count if self._layout.rewinds else min(count, next(ahead, count))
 
     def find_start(self, sequence: Sequence) -> Start:
         """The longest prefix that the cache or another sequence has computed."""
@@ -77,7 +83,7 @@ class Memory:
             shared = min(common_length(other.tokens, sequence.tokens), most)
             matched, end = max(matched, shared), min(shared, other.computed)
             coming = max(coming, shared) if end < shared and other.uncomputed > 1 else coming
-            if end > best.end and self.can_resume(other.lanes, end):
+            if end > best.end and self.can_resume(other, end):
                 best = _prefix_of(other, end)
         return Start(best, matched, coming >= best.end + _WORTH_SHARING)
 
@@ -89,13 +95,15 @@ class Memory:
         sequence.computed = end
         sequence.has_borrowed |= end > 0
         sequence.cached_tokens = end if sequence.cached_tokens is None else sequence.cached_tokens
-        if self._caches_prefixes and self._layout.window:
+        if self._caches_prefixes and not self._layout.resumes_anywhere:
             sequence.marks = self._marks(sequence, start.matched, followers)
         self._count(sequence)
 
     def grow(self, sequence: Sequence, count: int) -> bool:
         """Makes room for `count` more positions, if the allowance has it."""
         kinds, start, lanes = self._layout.kinds, sequence.computed, sequence.lanes.values()
+        if start in sequence.marks and not self._layout.rewinds:
+            self._cache_marks(sequence, [start])
         extents = {
             lane: kinds[lane.kind].extended(lane.extent, start, start + count, sequence.length) for lane in lanes
         }
@@ -116,7 +124,7 @@ class Memory:
     def close(self, sequence: Sequence, keeps_prefix: bool) -> None:
         """Takes a sequence's KV away, and perhaps caches it."""
         end, turn_end = min(sequence.computed, len(sequence.tokens)), sequence.request.prompt.turn_end
-        if keeps_prefix and self._caches_prefixes and end:
+        if keeps_prefix and self._caches_prefixes and end and self.can_resume(sequence, end):
             self._cache_marks(sequence, [mark for mark in sequence.marks if mark <= end])
             self.prefixes.add(sequence.tokens, _prefix_of(sequence, end))
             if turn_end and (resumed := sequence.cached_tokens or 0) < turn_end:  # a new turn, and not a retry
@@ -163,18 +171,23 @@ class Memory:
         self.has_changed |= self.prefixes.shrink_to(limit)
 
     def _marks(self, sequence: Sequence, matched: int, followers: Iterable[Sequence]) -> tuple[int, ...]:
-        """Where window layers should stay resumable. Doubling intervals keep the sum of those windows small."""
+        """Where windows and snapshots are saved. Doubling intervals keep the sum of their sizes small."""
         prompt = sequence.request.prompt
         marks = {prompt.system_end or 0, prompt.turn_end or sequence.prompt_length - 1}
         marks.update(_FIRST_INTERVAL << n for n in range((sequence.prompt_length // _FIRST_INTERVAL).bit_length()))
         branches = (matched, *(common_length(follower.tokens, sequence.tokens) for follower in followers))
         marks.update(min(mark, sequence.length - 1) for mark in branches if mark >= sequence.computed + _WORTH_SHARING)
-        return tuple(sorted(mark for mark in marks if mark and self.can_resume(sequence.lanes, mark)))
+        first = 1 if self._layout.rewinds else max(1, sequence.computed)
+        return tuple(sorted(mark for mark in marks if mark >= first and self._reaches(sequence.lanes, mark)))
+
+    def _reaches(self, lanes: Lanes, position: int) -> bool:
+        return all(lane.extent.start <= self._layout.kinds[kind].reach(position) for kind, lane in lanes.items())
 
     def _cache_marks(self, sequence: Sequence, marks: list[int]) -> None:
         for mark in marks:
             self.prefixes.add(sequence.tokens, _prefix_of(sequence, mark), mark != sequence.request.prompt.turn_end)
         sequence.marks = tuple(mark for mark in sequence.marks if mark not in marks)
+        self.has_changed = True
 
 
 def _prefix_of(sequence: Sequence, end: int) -> Prefix:

@@ -4,6 +4,8 @@ from collections.abc import Sequence as Tokens
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from mlx_engine.schedule.layout import SNAPSHOT
+
 S = TypeVar("S")
 
 
@@ -18,7 +20,7 @@ class Buffer(NamedTuple):
     @property
     def columns(self) -> int:
         """A shared buffer has a spare column, which takes the writes of the seats that have nothing to write."""
-        return self.capacity + (self.seats > 1)
+        return self.capacity + (self.seats > 1 and self.kind != SNAPSHOT)
 
 
 class Place(NamedTuple):

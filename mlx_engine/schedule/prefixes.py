@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlx_engine.schedule.lanes import Lane, Lanes, size_of
-from mlx_engine.schedule.layout import Extent, KVLayout
+from mlx_engine.schedule.layout import SNAPSHOT, Extent, KVLayout
 
 # Bounds the number of buffers, of which Metal allows 499,000.
 MAX_SEGMENTS = 1024
@@ -32,7 +32,10 @@ class Prefix(NamedTuple):
 
 @dataclass(eq=False)
 class Segment:
-    """A run of tokens. It has a kind of KV for all of them or for none, and that KV is never written again."""
+    """A run of tokens. It has a kind of KV for all of them or for none, and that KV is never written again.
+
+    A snapshot is of the state at its end.
+    """
 
     parent: "Segment | None"
     start: int
@@ -50,6 +53,7 @@ class Segment:
 class PrefixTree:
     def __init__(self, layout: KVLayout) -> None:
         self._layout = layout
+        self._kinds = {name: kind for name, kind in layout.kinds.items() if name != SNAPSHOT}
         self._root = Segment(None, 0, array("i"))
         # Least recently used first. A segment is used whenever a child is, so the first is always a leaf.
         self._segments: OrderedDict[Segment, None] = OrderedDict()
@@ -66,17 +70,18 @@ class PrefixTree:
     def find(self, tokens: "array[int]", most: int) -> tuple[Prefix | None, int]:
         """The longest prefix that can be resumed, of up to `most` tokens, and how many tokens match in all."""
         path, matched = self._walk(tokens[:most])
-        kinds, best = self._layout.kinds, None
+        kinds, best = self._kinds, None
         unbroken_from = dict.fromkeys(kinds, 0)
         for segment in path:
             unbroken_from |= {name: segment.end for name in kinds if name not in segment.lanes}
             end = min(segment.end, matched)
-            if all(unbroken_from[name] <= kind.reach(end) for name, kind in kinds.items()):
-                best = end, {name: max(unbroken_from[name], kind.kept_from(end)) for name, kind in kinds.items()}
+            has_state = self._layout.rewinds or (SNAPSHOT in segment.lanes and end == segment.end)
+            if has_state and all(unbroken_from[name] <= kind.reach(end) for name, kind in kinds.items()):
+                best = segment, end, {n: max(unbroken_from[n], kind.kept_from(end)) for n, kind in kinds.items()}
         if best is None:
             return None, matched
-        end, starts = best
-        lanes = {}
+        last, end, starts = best
+        lanes = {} if self._layout.rewinds else {SNAPSHOT: last.lanes[SNAPSHOT].part(0, end)}
         for name, start in starts.items():
             pieces = [piece for each in path if name in each.lanes for piece in each.lanes[name].read(start, end)]
             lanes[name] = Lane(name, Extent(start, end - start), pieces)
@@ -93,7 +98,8 @@ class PrefixTree:
             path.append(Segment(parent, matched, tokens[matched:], drafted=max(matched, prefix.drafted)))
             parent.children[tokens[matched]] = path[-1]
         for name, lane in prefix.lanes.items():
-            first = max(lane.extent.start, self._layout.kinds[name].kept_from(prefix.end))
+            first = path[-1].start if name == SNAPSHOT else self._kinds[name].kept_from(prefix.end)
+            first = max(first, lane.extent.start)
             if any(each.start < first < each.end and name not in each.lanes for each in path):
                 self._cut(path, first)
             for segment in (each for each in path if each.start >= first and name not in each.lanes):
@@ -107,13 +113,14 @@ class PrefixTree:
             self._evict()
 
     def thin_latest(self, resumable: list[int]) -> None:
-        """Drops the windows of earlier turns, but for those at `resumable`, at landmarks and at branches."""
+        """Drops earlier turns' windows and snapshots, but for those at `resumable`, at landmarks and at branches."""
         path = [segment for segment in self._latest if segment in self._segments]
         points = resumable + [each.end for each in path if each.is_landmark or len(each.children) > 1]
         for segment in path:
             nearest = min((point for point in points if point > segment.start), default=segment.end)
-            kinds = self._layout.kinds
-            self._set_lanes(segment, {n: v for n, v in segment.lanes.items() if kinds[n].reach(nearest) < segment.end})
+            kept = [name for name, kind in self._kinds.items() if kind.reach(nearest) < segment.end]
+            kept += [SNAPSHOT] * (segment.end in points)
+            self._set_lanes(segment, {name: lane for name, lane in segment.lanes.items() if name in kept})
 
     def shrink_to(self, size: int) -> bool:
         """Whether anything had to go."""
@@ -142,6 +149,7 @@ class PrefixTree:
                 upper.children[lower.tokens[0]] = lower
                 for part in (upper, lower):
                     part.lanes = {name: lane.part(part.start, part.end) for name, lane in lower.lanes.items()}
+                upper.lanes.pop(SNAPSHOT, None)
                 path.insert(index, upper)
                 return
 

@@ -114,9 +114,10 @@ class Scheduler(Generic[S]):
         """Takes back some of its last tokens, and any pass that ran ahead of them."""
         del sequence.tokens[len(sequence.tokens) - tokens :]
         sequence.unread, sequence.is_paused = 0, pauses
-        sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
         sequence.drafted = min(sequence.drafted, len(sequence.tokens))
-        if not self.memory.can_resume(sequence.lanes, sequence.computed):
+        if self.memory.can_resume(sequence, position := min(sequence.computed, len(sequence.tokens) - 1)):
+            sequence.computed = position
+        else:
             self._preempt(sequence)
 
     def distrust_prefixes(self, sequence: S) -> bool:
@@ -185,7 +186,7 @@ class Scheduler(Generic[S]):
                 # A pass that samples nothing stops at the last KV write: over half of a Gemma 4 E2B.
                 count = min(count, sequence.uncomputed - 1)
             used += self._give(sequence, count) if sequence.lanes and count > 0 else 0
-            if self._shares.get(sequence, 0) < sequence.uncomputed:
+            if self._shares.get(sequence, 0) < self.memory.until_mark(sequence, sequence.uncomputed):
                 break
         return used
 
@@ -214,6 +215,7 @@ class Scheduler(Generic[S]):
         """Gives a sequence up to `count` tokens of the pass, and says how many. Newer ones yield their memory."""
         if sequence.is_paused or sequence.length >= sequence.request.max_length:
             return 0  # it is not ready for a token, or its last one is on the way
+        count = self.memory.until_mark(sequence, count)
         while not self.memory.grow(sequence, count):
             if count > 1:
                 count //= 2

@@ -42,7 +42,7 @@ class Sequence:
         self.turn_start = 0  # its length when it last got a place
         self.cached_tokens: int | None = None  # set when it first runs
         self.may_borrow, self.has_borrowed = True, False  # a prefix that another sequence computed
-        self.marks: tuple[int, ...] = ()  # positions to cache before a window drops them
+        self.marks: tuple[int, ...] = ()  # positions to cache before a window drops them, or a snapshot moves on
 
     @property
     def length(self) -> int:

@@ -8,7 +8,7 @@ from mlx_engine.errors import ModelLoadError, UnmappedTokenError, VocabularyMism
 
 SPACE_MARK = "\u2581"  # SentencePiece's stand-in for a space
 MAX_ID = 2**22
-_MOST_ROWS_WITHOUT_TOKENS = 0.02
+_MOST_ROWS_WITHOUT_TOKENS = 0.03  # DeepSeek V2 has 2.3%
 _BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 _MARKER = re.compile(r"<\S+>|\[\S+\]")
 

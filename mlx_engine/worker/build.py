@@ -10,11 +10,14 @@ from mlx_engine.distributed.sharding import shard
 from mlx_engine.distributed.share import ShareRequest, load_share
 from mlx_engine.model import system_memory
 from mlx_engine.model.assistant import Assistant, check_pair
+from mlx_engine.model.borrowed.network import BorrowedNetwork
+from mlx_engine.model.borrowed.weights import BorrowedWeights
 from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.model.decoder import Decoder, Network
 from mlx_engine.model.device import Device
 from mlx_engine.model.footprint import Needs, expected_weights, has_known_size
-from mlx_engine.model.weights import Weights
+from mlx_engine.model.loading import open_weights
+from mlx_engine.model.weights import DecoderWeights, Weights
 from mlx_engine.sample.sampler import Sampler
 from mlx_engine.schedule.scheduler import Limits
 from mlx_engine.settings import Settings
@@ -55,6 +58,7 @@ class Blueprint:
     def build(self) -> Parts:
         settings, device = self.settings, self.device
         dtype = settings.dtype or device.default_dtype
+        weights: Weights
         if self.link:
             request = ShareRequest(
                 self.checkpoint.files.name, settings.revision, settings.quantize, dtype, settings.wire_memory
@@ -63,11 +67,11 @@ class Blueprint:
             weights, device = load_share(self.link, request, device)
         else:
             device.prepare(settings.wire_memory)
-            weights = Weights.open(self.checkpoint, settings.quantize, dtype)
+            weights = open_weights(self.checkpoint, settings.quantize, dtype)
         with contextlib.ExitStack() as on_failure:
             if self.link:
                 on_failure.callback(self.link.meet, is_ready=False)
-            draft = Weights.open(self.draft, None, dtype) if self.draft else None
+            draft = open_weights(self.draft, None, dtype) if self.draft else None
             account = Ledger.of(device).open(self._needs(weights, draft, device), settings.prefix_bytes)
             on_failure.callback(account.close)
             parts = self._parts(weights, draft, account)
@@ -85,18 +89,24 @@ class Blueprint:
                 "The weights take %s of this Mac's %s. If replies are slow, try wire_memory=True (--wire-memory).",
                 *map(format_size, (needs.weight_bytes, system_memory.ram())),
             )
-        if draft and draft.architecture.is_assistant:
-            check_pair(draft, weights)
-        for each in (None if self.link else weights, draft):  # a rank's share is read already
-            if each:
+        sampler = Sampler(rows, self.never_sampled)
+        sources: list[Source] = [TextSource()] if settings.speculate and needs.layout.rewinds else []
+        network: Network
+        if isinstance(weights, BorrowedWeights):
+            weights.read()
+            network = BorrowedNetwork(weights)
+        else:
+            assert isinstance(weights, DecoderWeights) and isinstance(draft, DecoderWeights | None)
+            if draft and draft.architecture.is_assistant:
+                check_pair(draft, weights)
+            for each in filter(None, (None if self.link else weights, draft)):  # a rank's share is read already
                 each.read()
-        decoder, sampler = Decoder(weights), Sampler(rows, self.never_sampled)
-        sources: list[Source] = [TextSource()]
-        if draft and draft.architecture.is_assistant:
-            sources.append(AssistantSource(Assistant(draft, decoder), sampler))
-        elif draft:
-            sources.append(DraftModel(Decoder(draft), draft.architecture.rows, sampler, account.widest_pass))
-        network: Network = Leader(decoder, self.link) if self.link else decoder
+            decoder = Decoder(weights)
+            if draft and draft.architecture.is_assistant:
+                sources.append(AssistantSource(Assistant(draft, decoder), sampler))
+            elif draft:
+                sources.append(DraftModel(Decoder(draft), draft.architecture.rows, sampler, account.widest_pass))
+            network = Leader(decoder, self.link) if self.link else decoder
         outputs = max(1, account.scratch // needs.output_bytes)
         limits = Limits(min(settings.max_running, outputs), settings.prefix_cache, account.widest_pass, outputs)
-        return Parts(network, sampler, Speculator(sources) if settings.speculate else None, limits, account)
+        return Parts(network, sampler, Speculator(sources) if sources else None, limits, account)

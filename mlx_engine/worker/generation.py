@@ -42,6 +42,7 @@ class Generation(Sequence):
         "_writer",
         "channel",
         "has_ended",
+        "has_waited",
     )
 
     def __init__(
@@ -55,6 +56,7 @@ class Generation(Sequence):
         super().__init__(request)
         self.channel = Channel()
         self.has_ended = False
+        self.has_waited = False  # for a slow mask
         self._tokenizer, self._eos_ids, self._form = tokenizer, eos_ids, form
         self._matcher = matcher  # shared until `begin`
         # Made at the first token, so that a queued request costs little more than its prompt.
@@ -129,7 +131,9 @@ class Generation(Sequence):
         self._first_token_at = self._first_token_at or time.perf_counter()
         if self._helper is None:
             return self._take(pick) or 0
-        return self.job.result() if self._helper.start(lambda: self._follow(pick, is_last)) else None
+        is_ready = self._helper.start(lambda: self._follow(pick, is_last))
+        self.has_waited |= not is_ready
+        return self.job.result() if is_ready else None
 
     def finish(self, end: FinishReason | Exception) -> None:
         self.has_ended = True

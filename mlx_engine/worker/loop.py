@@ -103,6 +103,8 @@ class Worker:
         if scheduler.suspects:
             self._land()  # so that a failure can belong to only one pass
             return {}
+        if not self.account.needs.layout.rewinds and any(each.has_waited for each in scheduler.running):
+            self._land()  # a pass that ran ahead of a slow mask could not be taken back
         if speculator is None or not scheduler.running or any(each.uncomputed > 1 for each in scheduler.running):
             return {}
         if self._flight and not speculator.expects_drafts([each.candidate for each in scheduler.running]):

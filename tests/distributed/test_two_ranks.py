@@ -20,7 +20,7 @@ import mlx_engine
 from mlx_engine import ModelLoadError
 from mlx_engine.distributed.sharding import shard
 from mlx_engine.model.checkpoint import Checkpoint
-from mlx_engine.model.weights import Weights
+from mlx_engine.model.loading import open_weights
 from tests import tiny
 from tests.server.http import call, start, wait_until
 
@@ -150,7 +150,7 @@ def test_a_late_refusal_on_rank_0_lets_the_other_go(checkpoint, tmp_path):
 
 def share_of(folder, rank, size):
     group = SimpleNamespace(rank=lambda: rank, size=lambda: size)
-    weights = shard(Weights.open(Checkpoint.open(folder), None, None), group)
+    weights = shard(open_weights(Checkpoint.open(folder), None, None), group)
     weights.read()
     return weights
 

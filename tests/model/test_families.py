@@ -35,7 +35,8 @@ def test_four_bits_match_an_uncached_pass(tmp_path, family):
 def test_bfloat16_matches_an_uncached_pass(tmp_path, family):
     # MLX's CPU back end has no 16-bit experts unless they are quantised. With every expert chosen,
     # rounding cannot change which ones run.
-    experts = {"top_k_experts": 4, "quantization": {"bits": 8, "group_size": 32}} if "moe" in family else {}
+    every = {"top_k_experts": 4, "num_experts_per_tok": 4, "quantization": {"bits": 8, "group_size": 32}}
+    experts = every if "moe" in family else {}
     check_against_reference(tiny.write_checkpoint(tmp_path, family, "bfloat16", **experts), 0.35, dtype="bfloat16")
 
 

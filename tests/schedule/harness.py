@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from mlx_engine.request import Options, Prompt, Request
-from mlx_engine.schedule.layout import Kind, KVLayout
+from mlx_engine.schedule.layout import SNAPSHOT, Kind, KVLayout, Snapshots
 from mlx_engine.schedule.memory import Allowance
 from mlx_engine.schedule.scheduler import Limits, Scheduler
 from mlx_engine.schedule.sequence import Sequence
@@ -11,6 +11,8 @@ from mlx_engine.schedule.sequence import Sequence
 FULL = KVLayout({"full": Kind(1, block=4)})
 WINDOW = KVLayout({"window": Kind(3, 8, block=4)})
 MIXED = KVLayout(FULL.kinds | WINDOW.kinds)
+RECURRENT = KVLayout(FULL.kinds | {SNAPSHOT: Snapshots(5, block=4)})
+BORROWED = KVLayout({SNAPSHOT: Snapshots(1, block=4, fixed=2, growing=8)}, shares_buffers=False)
 
 
 class Harness:
@@ -61,6 +63,11 @@ class Harness:
         states = list(accumulate(sequence.tokens[: span.end], lambda state, token: hash((state, token))))
         for name, kind in self.layout.kinds.items():
             place, first = span.places[name], kind.reach(span.start)
+            if name == SNAPSHOT:
+                seat = self.buffers[place.buffer][place.seat]
+                assert seat[0] == [None, *states][span.start]
+                seat[0] = states[-1]
+                continue
             assert self.read(place, first, span.end)[: span.start - first] == states[first : span.start]
             self.buffers[place.buffer][place.seat][span.start - place.origin : span.end - place.origin] = states[
                 span.start :

@@ -1,7 +1,7 @@
 import pytest
 
 from mlx_engine.schedule import prefixes
-from tests.schedule.harness import FULL, MIXED, Harness
+from tests.schedule.harness import FULL, MIXED, RECURRENT, Harness
 
 
 def test_shared_tokens_are_held_once_and_each_prefix_is_trimmed_to_its_length():
@@ -39,7 +39,7 @@ def test_the_number_of_segments_is_bounded(monkeypatch):
     assert len(list(harness.prefixes)) == 10
 
 
-@pytest.mark.parametrize("layout", [FULL, MIXED], ids=["full", "mixed"])
+@pytest.mark.parametrize("layout", [FULL, MIXED, RECURRENT], ids=["full", "mixed", "recurrent"])
 def test_a_conversation_keeps_few_windows_and_its_last_question_can_be_edited(layout):
     harness, text = Harness(layout, prefix_cache=True), [9] * 20
     for turn in range(30):

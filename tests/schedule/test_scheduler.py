@@ -4,7 +4,7 @@ import pytest
 
 from mlx_engine.schedule import scheduler
 from mlx_engine.schedule.memory import Allowance
-from tests.schedule.harness import FULL, MIXED, WINDOW, Harness
+from tests.schedule.harness import BORROWED, FULL, MIXED, RECURRENT, WINDOW, Harness
 
 
 def test_decodes_come_first_and_prompts_share_what_is_left():
@@ -164,7 +164,9 @@ def test_a_window_layer_stops_growing():
     assert MIXED.least_size(4000) - MIXED.least_size(400) == 3600
 
 
-@pytest.mark.parametrize("layout", [FULL, MIXED, WINDOW], ids=["full", "mixed", "window"])
+@pytest.mark.parametrize(
+    "layout", [FULL, MIXED, WINDOW, RECURRENT, BORROWED], ids=["full", "mixed", "window", "recurrent", "borrowed"]
+)
 def test_under_random_load_everything_finishes_on_the_right_kv_without_thrashing(monkeypatch, layout):
     for seed in range(60):
         rng = random.Random(seed)

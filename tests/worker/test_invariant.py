@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlx_engine import Grammar, MemoryBudgetError
+from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.request import Options
 from mlx_engine.sample.penalties import Penalties
 from mlx_engine.sample.sampler import Draw, Sampler
@@ -16,6 +17,9 @@ from mlx_engine.schedule.scheduler import Limits
 from tests import tiny
 from tests.stepping import check_accounting, load_stepped, restart, run_to_idle
 
+# One of each kind of layer and state.
+FAMILIES = ["llama", "mistral", "gemma2", "gemma3_text", "gemma4_text", "gemma4_moe", "qwen3", "ministral3", "qwen3_5"]
+FAMILIES += ["deepseek_v3", "gpt_oss", "llama4", "lfm2", "mamba"]
 OPTIONS = [
     {"temperature": 0},
     {"temperature": 1.0},
@@ -72,6 +76,7 @@ def models(checkpoint):
     @functools.cache
     def load(family, draft):
         draft = "assistant" if (family, draft) == ("gemma4_text", "gemma2") else draft
+        draft = None if "drafts" in Checkpoint.open(checkpoint(family)).architecture.lacks else draft
         drafts = {"draft_model": checkpoint(family if draft == "itself" else draft)} if draft else {}
         return load_stepped(checkpoint(family), **drafts)[0], tiny.Reference(checkpoint(family))
 
@@ -79,7 +84,7 @@ def models(checkpoint):
 
 
 @pytest.mark.usefixtures("small_blocks", "cheap_drafts")
-@pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if name not in ("gemma3", "gemma4")])
+@pytest.mark.parametrize("family", FAMILIES)
 @settings(max_examples=16)
 @given(
     plans=st.lists(requests(), min_size=3, max_size=7),

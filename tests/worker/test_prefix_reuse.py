@@ -7,7 +7,7 @@ from tests.tiny import NO_EOS
 
 pytestmark = [
     pytest.mark.usefixtures("small_blocks"),
-    pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text", "gemma4_text"]),
+    pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text", "gemma4_text", "qwen3_5", "lfm2"]),
 ]
 SHORT = {"max_tokens": 20, "logit_bias": NO_EOS}
 SYSTEM = {"role": "system", "content": "0123456789" * 6}
@@ -70,7 +70,9 @@ def test_a_prefix_shared_by_requests_queued_together_is_computed_once(checkpoint
     prompts = [[*tiny.random_ids(100, seed=n % 2), 10 + n, *tiny.random_ids(39, seed=n)] for n in range(5)]
     responses = [engine.complete(prompt, max_tokens=3, logit_bias=NO_EOS) for prompt in prompts]
     run_to_idle(worker)
-    assert [response.usage.cached_tokens for response in responses] == [0, 0, 100, 100, 100]
+    cached = [response.usage.cached_tokens for response in responses]
+    # Nobody waits for under 16 more tokens, and a snapshot's marks shift the chunks.
+    assert cached == [0, 0, 100, 93 if chunk == 16 and not engine._layout.rewinds else 100, 100]
 
 
 def test_a_long_prompt_can_be_resumed_from_its_middle(tmp_path, family):
