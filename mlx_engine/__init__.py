@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from mlx_engine.cli.live import LiveView
     from mlx_engine.engine import Engine, ModelInfo, load
     from mlx_engine.grammar.grammar import Grammar
-    from mlx_engine.response.chunks import Chunk, Timings, TokenLogprob, ToolCall, Usage
+    from mlx_engine.response.chunks import Chunk, Timings, TokenLogprob, ToolCall, ToolCallDelta, Usage
     from mlx_engine.response.response import Response
     from mlx_engine.stats import Stats
 
@@ -37,6 +37,7 @@ _HOMES = {
     "TokenLogprob": "response.chunks",
     "Tokenizer": "chat.tokenizer",
     "ToolCall": "response.chunks",
+    "ToolCallDelta": "response.chunks",
     "Usage": "response.chunks",
     "load": "engine",
 }
@@ -60,6 +61,7 @@ __all__ = [
     "TokenLogprob",
     "Tokenizer",
     "ToolCall",
+    "ToolCallDelta",
     "UnmappedTokenError",
     "Usage",
     "VocabularyMismatchError",

@@ -29,7 +29,7 @@ from mlx_engine.grammar.matcher import TokenTable
 from mlx_engine.hub import ModelFiles
 from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.model.device import Device
-from mlx_engine.request import OPTION_NAMES, Asked, Options, Prompt, Request, check_flag, check_number, check_text_size
+from mlx_engine.request import OPTION_NAMES, Asked, Options, Prompt, Request, check_number, check_text_size
 from mlx_engine.response.response import Response
 from mlx_engine.settings import Settings, Source
 from mlx_engine.stats import Stats, format_size
@@ -80,6 +80,7 @@ class Engine:
         tool_choice: ToolChoice | None = None,
         parallel_tool_calls: bool | None = None,
         thinking: bool | None = None,
+        reasoning_effort: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool | None = None,
         **asked: Unpack[Asked],
@@ -92,8 +93,10 @@ class Engine:
         checked = check_messages(messages)
         check_text_size(text_size(checked), self.model.context_length)
         toolbox, answer = Toolbox.checked(tools, tool_choice, parallel_tool_calls), _grammar(grammar, schema)
-        conversation = Conversation.checked(checked, toolbox, thinking, chat_template_kwargs, continue_final_message)
-        prompter = self.tokenizer.prompter
+        conversation = Conversation.checked(
+            checked, toolbox, thinking, reasoning_effort, chat_template_kwargs, continue_final_message
+        )
+        prompter = self.tokenizer.prompter_for(conversation)
         rendered = prompter.render(conversation)
         self._check_text(rendered.text)
         prompt = prompter.encode(rendered, checked, self._finds_branches)
@@ -122,11 +125,12 @@ class Engine:
             raise InvalidRequestError(f"The prompt must be text or a list of ids, not {reprlib.repr(prompt)}.")
         return self._submit(Prompt(ids), options, ReplyForm.plain(_grammar(grammar, schema)))
 
-    def check_options(self, thinking: bool | None = None, **options: Any) -> None:
+    def check_options(self, thinking: bool | None = None, reasoning_effort: str | None = None, **options: Any) -> None:
         """Raises if this model would refuse them, so that a command can say so once and at its start."""
         self._options({name: options.get(name) for name in OPTION_NAMES})
-        if check_flag("thinking", thinking) is not None:
-            self.tokenizer.prompter.render(Conversation(check_messages("Hi"), thinking=thinking))
+        if (thinking, reasoning_effort) != (None, None):
+            hello = Conversation.checked(check_messages("Hi"), Toolbox(), thinking, reasoning_effort, None, None)
+            self.tokenizer.prompter.render(hello)
 
     def stats(self) -> Stats:
         return self._thread.stats()
@@ -207,6 +211,7 @@ def load(
     *,
     revision: str | None = None,
     tokenizer: Source | Tokenizer | None = None,
+    chat_template: Source | None = None,
     quantize: int | None = None,
     dtype: Literal["float32", "bfloat16", "float16"] | None = None,
     context_length: int | None = None,
@@ -237,7 +242,7 @@ def start_engine(settings: Settings, link: Link | None) -> Engine:
     if settings.context_length is not None:
         context = check_number("context_length", settings.context_length, int, 2, architecture.longest_context)
         checkpoint = checkpoint.with_context(context)
-    tokenizer = checkpoint.open_tokenizer(settings.tokenizer)
+    tokenizer = checkpoint.open_tokenizer(settings.tokenizer, settings.chat_template)
     padding, suppressed = checkpoint.padding_rows(tokenizer), checkpoint.suppressed_ids(tokenizer)
     eos_ids, defaults = checkpoint.eos_ids(tokenizer) - suppressed, checkpoint.sampling_defaults()
     if ignored := checkpoint.ignored_settings():

@@ -24,7 +24,8 @@ ADAPTER_FILES = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
-METADATA = [*_USUAL, "chat_template.jinja", "chat_template.json", ADAPTER_FILES[0]]
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+METADATA = [*_USUAL, "chat_template.jinja", "chat_template.json", ADAPTER_FILES[0], TOOL_TEMPLATE]
 _WEIGHTS = "model*.safetensors"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_FILE = re.compile(rf"({_HUB_ID.pattern})/((?:\w[\w.-]*/)*\w[\w.-]*\.\w+)")

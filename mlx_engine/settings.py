@@ -24,6 +24,7 @@ class Settings:
     )
     revision: str | None = _setting(None, str, "A branch, tag or commit on the Hub.")
     tokenizer: Any = _setting(None, str, "A Hub id, folder or file, in place of the model's own.")
+    chat_template: Source | None = _setting(None, str, "A file, or Jinja text, in place of the model's own template.")
     quantize: int | None = _setting(None, int, "Bits to quantise a full-precision model to.", (2, 3, 4, 5, 6, 8))
     dtype: str | None = _setting(None, str, "float32, bfloat16 or float16.", ("float32", "bfloat16", "float16"))
     context_length: int | None = _setting(None, int, "A lower limit than the model's.")

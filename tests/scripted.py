@@ -17,7 +17,10 @@ MARKERS = {
         *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
     ],
     "mistral": ["[INST]", "[/INST]", "[TOOL_CALLS]", "[AVAILABLE_TOOLS]"],
-    "ministral": ["[INST]", "[/INST]", "[TOOL_CALLS]", "[AVAILABLE_TOOLS]", "[ARGS]"],
+    "ministral": ["[INST]", "[/INST]", "[TOOL_CALLS]", "[AVAILABLE_TOOLS]", "[ARGS]", "[THINK]", "[/THINK]"],
+    "xml": ["<|im_start|>", "<|im_end|>", "<think>", "</think>", "<tool_call>", "</tool_call>"],
+    "llama4": ["<|header_start|>", "<|header_end|>", "<|python_start|>", "<|python_end|>"],
+    "harmony": ["<|start|>", "<|end|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|call|>", "<|return|>"],
     "plain": [],
 }
 # Just enough of each family's template to be recognised, for tests that run without the real ones.
@@ -28,12 +31,18 @@ SMALL_TEMPLATES = {
     "gemma": _TURNS + "{# <|tool_call> #}{% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}",
     "mistral": _TURNS + "{# [AVAILABLE_TOOLS] [TOOL_CALLS] #}",
     "ministral": _TURNS + "{# [AVAILABLE_TOOLS] [TOOL_CALLS] [ARGS] #}",
+    "xml": _TURNS
+    + "{# <tool_call> <function= <parameter= #}{% if enable_thinking is false %}<think></think>{% endif %}",
+    "llama4": _TURNS + '{# ipython "parameters" #}',
+    "harmony": _TURNS + "{# <|channel|> #}",
 }
 # Each real template, and the family whose markers it needs.
 REAL_TEMPLATES = {
-    **dict.fromkeys(("gemma-2", "gemma3", "gpt-oss"), "plain"),
+    **dict.fromkeys(("gemma-2", "gemma3"), "plain"),
     **dict.fromkeys(("llama-3.1", "llama-3.2"), "llama"),
-    **dict.fromkeys(("qwen-2.5", "qwen3", "qwen-3.5", "qwen3-coder", "r1-distill"), "qwen"),
+    **dict.fromkeys(("qwen-2.5", "qwen3", "r1-distill"), "qwen"),
+    **dict.fromkeys(("qwen-3.5", "qwen3-coder"), "xml"),
+    "gpt-oss": "harmony",
     "gemma-4": "gemma",
     "mistral-nemo": "mistral",
     "ministral-3": "ministral",
@@ -80,10 +89,22 @@ def spell_call(family, name, arguments):
     text = json.dumps(arguments, ensure_ascii=False)
     return {
         "llama": f'{{"name": "{name}", "parameters": {text}}}',
+        "llama4": f'{{"name": "{name}", "parameters": {text}}}',
+        "xml": f"<tool_call>\n<function={name}>\n{_as_parameters(arguments)}</function>\n</tool_call>",
+        "harmony": f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{text}",
         "gemma": f"<|tool_call>call:{name}{_in_gemmas_notation(arguments)}<tool_call|>",
         "mistral": f'[TOOL_CALLS][{{"name": "{name}", "arguments": {text}}}]',
         "ministral": f"[TOOL_CALLS]{name}[ARGS]{text}",
     }.get(family, f'<tool_call>\n{{"name": "{name}", "arguments": {text}}}\n</tool_call>')
+
+
+def spell_answer(family, text):
+    return "<|channel|>final<|message|>" * (family == "harmony") + text
+
+
+def _as_parameters(arguments):
+    texts = {k: json.dumps(v, ensure_ascii=False) if isinstance(v, list | dict) else v for k, v in arguments.items()}
+    return "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
 
 
 def _in_gemmas_notation(value):

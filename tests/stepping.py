@@ -5,7 +5,6 @@ from unittest import mock
 
 import mlx_engine
 from mlx_engine.engine import Engine
-from mlx_engine.model.borrowed.weights import leaves
 from mlx_engine.model.state import Buffers
 from mlx_engine.schedule.plan import Moves
 from mlx_engine.speculate.model_source import ModelSource
@@ -70,7 +69,7 @@ def buffers_of(worker):
 def borrowed_bytes(worker):
     """In mlx-lm's own caches."""
     snapshots = getattr(worker._network, "_snapshots", None)
-    return sum(layer.nbytes for cache in (snapshots.held.values() if snapshots else ()) for layer in leaves(cache))
+    return sum(layer.nbytes for _, layers in (snapshots.held.values() if snapshots else ()) for layer in layers)
 
 
 def check_accounting(worker):

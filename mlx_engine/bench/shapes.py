@@ -18,7 +18,7 @@ HOST_BOUND_QWEN3_5 = {
 }
 # One with plain KV alone, and one that also needs snapshots.
 HOST_BOUND_BORROWED: list[dict[str, Any]] = [
-    {**HOST_BOUND, "model_type": "phi3", "rope_theta": 10_000.0},
+    {**HOST_BOUND, "model_type": "phi3", "rope_theta": 10_000.0, "eos_token_id": 1, "pad_token_id": 1},
     {
         **{**HOST_BOUND, "model_type": "lfm2", "tie_word_embeddings": True, "full_attn_idxs": list(range(2, 24, 3))},
         **{"norm_eps": 1e-5, "conv_bias": False, "conv_L_cache": 3, "block_dim": 64, "block_multiple_of": 32},

@@ -1,15 +1,13 @@
 """Shows a model its tools, and their use so far, in the form that its template takes."""
 
-import hashlib
 import json
 from itertools import groupby
 from typing import Any
 
-from mlx_engine.chat import gemma_prompt
-from mlx_engine.chat.formats import GEMMA, LLAMA, MISTRAL, TAGGED, Dialect
+from mlx_engine.chat.dialect import Dialect
+from mlx_engine.chat.formats.calling import Declarations
+from mlx_engine.chat.formats.tagged import TAGGED
 from mlx_engine.chat.messages import Message
-
-Declarations = list[dict[str, Any]]
 
 # It holds no example of a name or a value, since a small model would copy it into its arguments.
 _INSTRUCTIONS = """You can call these tools:
@@ -25,16 +23,9 @@ def present(dialect: Dialect, messages: list[Message], tools: Declarations) -> t
     for exchange in _exchanges(list(map(_with_speaker, messages))):
         calls = exchange[0].get("tool_calls", ())
         is_native = dialect.is_native and all(isinstance(call["function"]["arguments"], dict) for call in calls)
-        if not is_native:
-            shown += _as_text(exchange)
-        elif dialect.calling is LLAMA:
-            shown += _one_call_each(exchange[0]) + exchange[1:]
-        else:
-            shown += _with_short_ids(exchange) if dialect.calling is MISTRAL else exchange
-    if dialect.calling is GEMMA:
-        return gemma_prompt.adapt(shown, tools)
+        shown += dialect.calling.shown(exchange) if is_native else _as_text(exchange)
     if dialect.is_native or not tools:
-        return shown, tools
+        return dialect.calling.adapted(shown, tools)
     instructions = _INSTRUCTIONS.format(tools="\n".join(_json(tool["function"]) for tool in tools))
     own = [shown.pop(0)["content"]] if shown[0]["role"] == "system" else []
     return [{"role": "system", "content": "\n\n".join([*own, instructions])}, *shown], []
@@ -71,30 +62,6 @@ def _as_text(exchange: list[Message]) -> list[Message]:
     responses = "\n".join(f"<tool_response>\n{result['content']}\n</tool_response>" for result in results)
     plain = [] if first["role"] == "tool" else [said | {"content": "\n".join(filter(None, parts))}]
     return plain + [{"role": "user", "content": responses}] * bool(results)
-
-
-def _one_call_each(message: Message) -> list[Message]:
-    """Llama's template takes one call a message, and would drop any text beside it."""
-    if "tool_calls" not in message:
-        return [message]
-    said = [{"role": "assistant", "content": message["content"]}] if message["content"] else []
-    return said + [{**message, "content": "", "tool_calls": [call]} for call in message["tool_calls"]]
-
-
-def _with_short_ids(exchange: list[Message]) -> list[Message]:
-    """Mistral's template takes only ids of nine letters and digits."""
-
-    def short(call_id: Any) -> str:
-        text = str(call_id)
-        return text if len(text) == 9 and text.isalnum() else hashlib.sha256(ascii(text).encode()).hexdigest()[:9]
-
-    shortened = [dict(message) for message in exchange]
-    for message in shortened:
-        if "tool_calls" in message:
-            message["tool_calls"] = [{**call, "id": short(call["id"])} for call in message["tool_calls"]]
-        elif message["role"] == "tool":
-            message["tool_call_id"] = short(message.get("tool_call_id"))
-    return shortened
 
 
 def _json(value: Any) -> str:

@@ -10,8 +10,9 @@ from itertools import takewhile
 from operator import eq
 from typing import Any, Literal, NamedTuple, Self
 
-from mlx_engine.chat.formats import Dialect
-from mlx_engine.chat.history import Declarations, present
+from mlx_engine.chat.dialect import Dialect
+from mlx_engine.chat.formats.calling import Declarations
+from mlx_engine.chat.history import present
 from mlx_engine.chat.messages import Message
 from mlx_engine.chat.repairs import arrangements
 from mlx_engine.chat.template import ChatTemplate
@@ -20,6 +21,7 @@ from mlx_engine.errors import InvalidRequestError, LossyEncodingError
 from mlx_engine.request import Prompt, check_flag
 from mlx_engine.text.tokenizer import TextTokenizer
 
+EFFORTS = ("low", "medium", "high")
 MAX_VARIABLES = 100_000
 # Whether a reply may start with reasoning, is already within it, or is past it. "off" was asked not to reason.
 Reasoning = Literal["optional", "begun", "none", "off"]
@@ -35,8 +37,14 @@ class Conversation:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     continues: bool = False  # the reply continues the last message
 
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools) or any("tool_calls" in each or each["role"] == "tool" for each in self.messages)
+
     @classmethod
-    def checked(cls, messages: list[Message], toolbox: Toolbox, thinking: Any, variables: Any, continues: Any) -> Self:
+    def checked(
+        cls, messages: list[Message], toolbox: Toolbox, thinking: Any, effort: Any, variables: Any, continues: Any
+    ) -> Self:
         try:
             text = json.dumps(dict(variables or {}), allow_nan=False)
         except (TypeError, ValueError, RecursionError):
@@ -46,6 +54,8 @@ class Conversation:
                 f"chat_template_kwargs must map names to JSON values, of up to {MAX_VARIABLES:,} characters in all."
             )
         variables = json.loads(text)
+        if effort is not None and (effort not in EFFORTS or variables.setdefault("reasoning_effort", effort) != effort):
+            raise InvalidRequestError(f"reasoning_effort must be given once, as one of {', '.join(EFFORTS)}.")
         switch = check_flag("enable_thinking", variables.pop("enable_thinking", None))
         if len(switches := {check_flag("thinking", thinking), switch} - {None}) > 1:
             raise InvalidRequestError("thinking contradicts enable_thinking. Pass one of the two.")
@@ -70,10 +80,10 @@ class _Outline(NamedTuple):
 
 
 class Prompter:
-    def __init__(self, tokenizer: TextTokenizer) -> None:
+    def __init__(self, tokenizer: TextTokenizer, template: str) -> None:
         self._tokenizer = tokenizer
-        self.dialect = Dialect.of(tokenizer)
-        self.template = ChatTemplate(tokenizer.chat_template_source, tokenizer.named_tokens, tokenizer.aliases)
+        self.dialect = Dialect.of(template, tokenizer.vocabulary.controls)
+        self.template = ChatTemplate(template, tokenizer.named_tokens, tokenizer.aliases)
         self._secret = secrets.token_hex(12)
         self._left_out = lru_cache(maxsize=64)(self._probe)
 
@@ -94,7 +104,9 @@ class Prompter:
         elif conversation.thinking and not self.dialect.can_think:
             raise InvalidRequestError("This model has no thinking to switch on. Leave the option out.")
         elif conversation.thinking is False and "reasoning_effort" in self.template.variables:
-            raise InvalidRequestError("This model's thinking cannot be switched off. Ask for a low reasoning_effort.")
+            if not self.dialect.calling.has_channels:
+                raise InvalidRequestError("This model's thinking cannot be switched off. Ask for a low effort.")
+            variables.setdefault("reasoning_effort", "low")
         if conversation.continues:
             messages, variables["add_generation_prompt"] = self._to_continue(conversation), False
         messages, tools = present(self.dialect, messages, conversation.tools)
@@ -250,6 +262,8 @@ class Prompter:
 
     def _with_thinking(self, text: str, wanted: bool | None) -> tuple[str, Reasoning]:
         """Where the template has no switch, or ignored it, the prompt itself opens or closes the reasoning."""
+        if self.dialect.calling.has_channels:  # its grammar does that
+            return text, "off" if wanted is False else "optional"
         markers, as_tokens = self.dialect.thinking, self._tokenizer.aliases.apply
         opening, closing = as_tokens(markers.opening + markers.label), as_tokens(markers.closing)
         is_open = self.dialect.can_think and text.rstrip().endswith(opening)

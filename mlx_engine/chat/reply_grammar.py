@@ -2,29 +2,32 @@
 
 from functools import lru_cache
 
-from mlx_engine.chat.formats import BLANK, GEMMA, GEMMA_QUOTE, LLAMA, MISTRAL, Dialect, bare_call_head
+from mlx_engine.chat.dialect import Dialect
+from mlx_engine.chat.formats.calling import BLANK
+from mlx_engine.chat.formats.harmony import Harmony
 from mlx_engine.chat.prompt import Reasoning
-from mlx_engine.chat.tools import Tool, Toolbox, naming
+from mlx_engine.chat.tools import Toolbox, naming
 from mlx_engine.errors import InvalidRequestError
 from mlx_engine.grammar.grammar import Grammar
-from mlx_engine.grammar.lark import NO_FORCING, Lark, TokenReference, literal
-
-_TEXT = "/(?s:.*)/"
+from mlx_engine.grammar.lark import NO_FORCING, TEXT, Lark, TokenReference, literal
 
 
 @lru_cache(maxsize=32)
 def reply_grammar(dialect: Dialect, toolbox: Toolbox, answer: Grammar | None, reasoning: Reasoning) -> Grammar:
     if answer and toolbox.callable and (toolbox.is_required or not answer.schema):
         raise InvalidRequestError('With tools, a reply can take only a schema, and only under tool_choice "auto".')
-    return _Writer(dialect).write(toolbox, answer, reasoning)
+    return Writer(dialect).write(toolbox, answer, reasoning)
 
 
-class _Writer:
+class Writer:
+    """Collects the rules. Its public methods are the pieces from which a format writes its own."""
+
     def __init__(self, dialect: Dialect) -> None:
-        self._dialect, self._calling = dialect, dialect.calling
+        self._dialect = dialect
         self._lines: list[str] = []
         self._tokens: dict[str, TokenReference] = {}
-        self._reserved: list[str] = []  # the starts of a reply that are not those of free text
+        self._arguments: dict[str, str] = {}
+        self._reserved: list[str] = []
 
     def write(self, toolbox: Toolbox, answer: Grammar | None, reasoning: Reasoning) -> Grammar:
         if not all(tool.schema.may_force for tool in toolbox.callable):
@@ -32,81 +35,57 @@ class _Writer:
         if answer:
             self._lines.append(answer.source.as_rule("answer"))
             self._tokens |= {str(token): token for token in answer.source.tokens}
-        thought = self._thought(reasoning) if reasoning in ("optional", "begun") else ""
-        body = self._answer_or_calls(toolbox, answer is not None) if toolbox.callable else "answer"
-        return Grammar(Lark("\n".join([*self._lines, f"start: {thought} ({body})"]), tuple(self._tokens.values())))
+        calling, has_answer = self._dialect.calling, answer is not None
+        if isinstance(calling, Harmony):
+            self.rule("start", calling.reply(self, toolbox, has_answer, may_think=reasoning != "off"))
+        else:
+            thought = self._thought(reasoning) if reasoning in ("optional", "begun") else ""
+            body = calling.answer_or_calls(self, toolbox, has_answer) if toolbox.callable else "answer"
+            self.rule("start", f"{thought} ({body})")
+        return Grammar(Lark("\n".join(self._lines), tuple(self._tokens.values())))
+
+    def rule(self, name: str, body: str) -> str:
+        self._lines.append(f"{name}: {body}")
+        return name
+
+    def arguments(self, toolbox: Toolbox) -> dict[str, str]:
+        """The rule for each tool's arguments."""
+        if not self._arguments:
+            rules = self._dialect.calling.rules(self)
+            for tool in toolbox.callable:
+                with naming(tool):
+                    self._arguments[tool.name] = rules.add(tool.schema.root)
+            self._lines += rules.lines
+        return self._arguments
+
+    def reserve(self, start: str) -> None:
+        """Free text may not start with this terminal."""
+        self._reserved.append(start)
+
+    def free_text(self) -> str:
+        return self.rule("FREE", TEXT + f" & ~(({' | '.join(self._reserved)}) {TEXT})" * bool(self._reserved))
+
+    def text_up_to(self, marker: str, name: str, text: str) -> str:
+        if self.is_token(marker):
+            return f"{text} {self.marker(marker)}"
+        self.rule(f"{name}[lazy]", f"{text} {literal(marker)}")
+        return name
+
+    def is_token(self, marker: str) -> bool:
+        return marker in self._dialect.tokens
+
+    def marker(self, marker: str) -> str:
+        """A control token or, where the vocabulary has none of that name, text."""
+        if not self.is_token(marker):
+            return literal(marker) if marker else ""
+        return self._tokens.setdefault(marker, TokenReference(f"marker{len(self._tokens)}", marker, False, False)).rule
 
     def _thought(self, reasoning: Reasoning) -> str:
         thinking = self._dialect.thinking
-        thought = f"{self._text_up_to(thinking.closing, 'thought', _TEXT)} {_literal(thinking.gap)}"
+        thought = f"{self.text_up_to(thinking.closing, 'thought', TEXT)} {self.marker(thinking.gap)}"
         if reasoning == "begun":
             return thought
-        if thinking.opening in self._dialect.tokens:
-            return f"({self._marker(thinking.opening)} {thought})?"
-        self._reserved.append(opening := f"/{BLANK}{thinking.opening}/")
-        return f"({opening} {thought})?"
-
-    def _answer_or_calls(self, toolbox: Toolbox, has_schema: bool) -> str:
-        calling = self._calling
-        arguments = self._arguments(toolbox.callable)
-        heads = [f"{self._head(name)} {self._marker(calling.divider)} {rule}" for name, rule in arguments.items()]
-        own_id = r'/, "id": "[A-Za-z0-9]{1,32}"/?' * (calling is MISTRAL)
-        self._lines.append(
-            f"call: ({' | '.join(heads)}) {own_id} {_literal(calling.tail)} {self._marker(calling.closing)}"
-        )
-        if calling is LLAMA:
-            return self._llamas(toolbox, has_schema, arguments)
-        opening, calls = self._marker(calling.opening), "call"
-        if toolbox.is_parallel:
-            calls += f" ({_literal(calling.between or '')} {'' if calling is MISTRAL else opening} call)*"
-        if calling is MISTRAL:
-            calls = rf'/ ?\[/ {calls} "]"'
-        if toolbox.is_required or has_schema:
-            return f"{opening} {calls}" + " | answer" * has_schema
-        return f"{(free := self._free_text())} | {self._text_up_to(calling.opening, 'lead', free)} {calls}"
-
-    def _llamas(self, toolbox: Toolbox, has_schema: bool, arguments: dict[str, str]) -> str:
-        """Its call is bare JSON, with or without a tag before it."""
-        tag = self._marker(LLAMA.opening) if LLAMA.opening in self._dialect.tokens else ""
-        if toolbox.is_required or has_schema:
-            return f"{tag and tag + '?'} call" + " | answer" * has_schema
-        self._reserved.append(f"/{bare_call_head(list(arguments))}/")
-        bare = (f'/{bare_call_head([name])}/ " "? {rule} "}}"' for name, rule in arguments.items())
-        return " | ".join([*bare, self._free_text() + f" ({tag} call)?" * bool(tag)])
-
-    def _arguments(self, tools: tuple[Tool, ...]) -> dict[str, str]:
-        """The rule for each tool's arguments."""
-        from mlx_engine.grammar.schema.rules import Rules  # slow to import, and most requests have no tools
-
-        quote = self._marker(GEMMA_QUOTE) if self._calling is GEMMA else None
-        rules, names = Rules("argument", keeps_order=False, quote=quote), {}
-        for tool in tools:
-            with naming(tool):
-                names[tool.name] = rules.add(tool.schema.root)
-        self._lines += rules.lines
-        return names
-
-    def _head(self, name: str) -> str:
-        if self._calling is LLAMA:  # in the same lexemes as a JSON answer, which may start the same way
-            return " ".join(map(literal, ("{", '"name"', ": ", f'"{name}"', ", ", '"parameters"', ": ")))
-        return literal(self._calling.head.replace("NAME", name))
-
-    def _free_text(self) -> str:
-        reserved = f" & ~(({' | '.join(self._reserved)}) {_TEXT})" if self._reserved else ""
-        self._lines.append(f"FREE: {_TEXT}{reserved}")
-        return "FREE"
-
-    def _text_up_to(self, marker: str, name: str, text: str) -> str:
-        if marker in self._dialect.tokens:
-            return f"{text} {self._marker(marker)}"
-        self._lines.append(f"{name}[lazy]: {text} {literal(marker)}")
-        return name
-
-    def _marker(self, marker: str) -> str:
-        if marker not in self._dialect.tokens:
-            return _literal(marker)
-        return self._tokens.setdefault(marker, TokenReference(f"marker{len(self._tokens)}", marker, False, False)).rule
-
-
-def _literal(text: str) -> str:
-    return literal(text) if text else ""
+        if self.is_token(thinking.opening):
+            return f"({self.marker(thinking.opening)} {thought})?"
+        self.reserve(opening := f"/{BLANK}/ {literal(thinking.opening)}")
+        return f"({self.rule('OPENING', opening)} {thought})?"

@@ -1,21 +1,19 @@
-"""Divides a reply, as it streams, into reasoning, answer and whole tool calls."""
+"""Divides a reply, as it streams, into reasoning, answer and tool calls."""
 
-import json
 import re
 import secrets
 from dataclasses import dataclass, field
 
 import regex
 
-from mlx_engine.chat.formats import BLANK, GEMMA, GEMMA_QUOTE, LLAMA, Dialect, bare_call_head
+from mlx_engine.chat.dialect import Dialect
+from mlx_engine.chat.formats import harmony
+from mlx_engine.chat.formats.calling import BLANK, Arguments
 from mlx_engine.chat.prompt import Reasoning
 from mlx_engine.chat.tools import Tool
 from mlx_engine.errors import EngineError
-from mlx_engine.grammar.lark import BARE_KEY_END
-from mlx_engine.response.chunks import ToolCall
+from mlx_engine.response.chunks import ToolCall, ToolCallDelta
 from mlx_engine.text.stream import Beginnings
-
-_KEY_END = re.compile(BARE_KEY_END)
 
 
 @dataclass
@@ -23,6 +21,7 @@ class Pieces:
     reasoning: str = ""
     text: str = ""
     calls: list[ToolCall] = field(default_factory=list)
+    deltas: list[ToolCallDelta] = field(default_factory=list)
 
 
 class Splitter:
@@ -36,6 +35,8 @@ class Splitter:
         self._spelt = {ord(sign): marker for marker, sign in self._signs.items()}
         self._read = {"none": self._answer_start, "begun": self._label}.get(reasoning, self._start)
         self._held, self._is_thinker = "", dialect.can_think
+        self._call_id, self._name, self._written = "", "", list[str]()  # of the call that is being written
+        self._arguments: Arguments | None = None
         self.has_calls = False
         self.is_cut_short = False  # set before the final push, if so
 
@@ -90,8 +91,8 @@ class Splitter:
 
     def _answer_start(self, pieces: Pieces, final: bool) -> bool:
         opening = self._sign(self._calling.opening)
-        if self._seeks_calls and self._calling is LLAMA:
-            if found := regex.match(bare_call_head(list(self._tools)), self._held, partial=True):
+        if self._seeks_calls and (head := self._calling.bare_head(list(self._tools))):
+            if found := regex.match(head, self._held, partial=True):
                 if not found.partial or (self.is_cut_short and found[1]):
                     self._read = self._call
                     return True
@@ -121,51 +122,49 @@ class Splitter:
 
     def _call(self, pieces: Pieces, final: bool) -> bool:
         """The grammar has held the call to its form, so only its name and arguments need finding."""
-        calling = self._calling
-        if calling is LLAMA:
-            head = bare_call_head(list(self._tools))
-        else:
-            head = re.escape(calling.head + self._sign(calling.divider)).replace("NAME", r"([\w.-]+)")
-        if not (found := re.search(head + " ?(?={)", self._held)):
+        if not (found := re.search(self._calling.head_pattern(list(self._tools), self._sign), self._held)):
             return False
-        last = self._sign(calling.closing) or calling.tail
-        if not (read := self._arguments(self._held[found.end() :], last)) or last not in read[1]:
-            return False
-        name, (arguments, after) = found[1], read
-        value = self._tools[name].schema.value(arguments, f"The model's call to {name}", "the tool")
-        pieces.calls.append(ToolCall(f"call_{secrets.token_hex(12)}", name, value))
-        self.has_calls = True
-        self._held = after[after.index(last) + len(last) :]
+        self._call_id, self._name, self._written = f"call_{secrets.token_hex(12)}", found[1], []
+        self._arguments = self._calling.reader(self._tools[self._name], self._sign)
+        self._held, self._read = self._held[found.end() :], self._call_arguments
         return True
 
-    def _arguments(self, text: str, last: str) -> tuple[str, str] | None:
-        """The arguments with which `text` starts, as JSON, and the text after them."""
-        if self._calling is GEMMA:
-            arguments, closing, after = text.partition(last)
-            return (_gemma_to_json(arguments, self._sign(GEMMA_QUOTE)), closing + after) if closing else None
-        try:
-            end = json.JSONDecoder().raw_decode(text)[1]
-        except json.JSONDecodeError:
-            return None  # they are not finished
-        return text[:end], text[end:]
+    def _call_arguments(self, pieces: Pieces, final: bool) -> bool:
+        assert self._arguments
+        piece, after = self._arguments.push(self._held)
+        if piece or not self._written:
+            pieces.deltas.append(ToolCallDelta(self._call_id, self._name, piece))
+            self._written.append(piece)
+        self._held, self._read = after or "", self._call_arguments if after is None else self._call_end
+        return after is not None
+
+    def _call_end(self, pieces: Pieces, final: bool) -> bool:
+        if (last := self._sign(self._calling.closing) or self._calling.tail) not in self._held:
+            return False
+        schema, text = self._tools[self._name].schema, "".join(self._written)
+        value = schema.value(text, f"The model's call to {self._name}", "the tool")
+        pieces.calls.append(ToolCall(self._call_id, self._name, value))
+        self._held, self._read, self.has_calls = self._held[self._held.index(last) + len(last) :], self._call, True
+        return True
 
     def _sign(self, marker: str) -> str:
         return self._signs.get(marker, marker)
 
 
-def _gemma_to_json(text: str, quote: str) -> str:
-    """Gemma 4 writes {city:<|"|>Oslo<|"|>,days:2}: JSON with bare keys, and a token for the quote."""
-    written: list[str] = []
-    opened: list[str] = []
-    for index, part in enumerate(text.split(quote)):
-        place = len(part) * (index % 2)
-        written += [json.dumps(part)] * (index % 2)
-        while place < len(part):
-            written.append(char := part[place])
-            place += 1
-            opened = [*opened, char] if char in "{[" else opened[:-1] if char in "}]" else opened
-            is_at_key = char in "{," and opened[-1] == "{" and part[place : place + 1] not in ("", "}")
-            if is_at_key and (end := _KEY_END.search(part, place)):
-                written.append(json.dumps(part[place : end.start()]))
-                place = end.start()
-    return "".join(written)
+class ChannelSplitter(Splitter):
+    """For a reply that is a run of messages, each under a header."""
+
+    def _start(self, pieces: Pieces, final: bool) -> bool:
+        header, found, body = self._held.partition(self._sign(harmony.MESSAGE))
+        if found and " to=" in header:
+            self._read = self._call
+        elif found:
+            self._is_thought, self._held, self._read = "analysis" in header, body, self._message
+        return bool(found)
+
+    def _message(self, pieces: Pieces, final: bool) -> bool:
+        body, end, self._held = self._held.partition(self._sign(harmony.END))
+        pieces.reasoning += body * self._is_thought
+        pieces.text += body * (not self._is_thought)
+        self._read = self._start if end else self._message
+        return bool(end)

@@ -53,8 +53,7 @@ class ChatTemplate:
     def checked_variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
         if unread := [name for name in given if name not in self.variables]:
             raise InvalidRequestError(
-                f"chat_template_kwargs has {reprlib.repr(unread[0])}, which is not a setting of this model's "
-                "template. Remove it."
+                f"{reprlib.repr(unread[0])} is not a setting of this model's chat template. Remove it."
             )
         return dict(given)
 
@@ -107,7 +106,7 @@ def _blaming_the_template() -> Iterator[None]:
         yield
     except jinja2.TemplateError as error:
         raise ModelLoadError(
-            f"The model's chat template is broken ({one_line(error)}). Use `complete` or `generate --raw`."
+            f"The model's chat template is broken ({one_line(error)}). Give another as `chat_template`."
         ) from error
 
 

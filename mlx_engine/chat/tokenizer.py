@@ -13,13 +13,22 @@ class Tokenizer(TextTokenizer):
 
     def encode_chat(self, messages: Messages) -> list[int]:
         """A conversation as `Engine.chat` shows it to the model, ending in the generation prompt."""
-        checked = check_messages(messages)
-        return list(self.prompter.encode(self.prompter.render(Conversation(checked)), checked, False).ids)
+        conversation = Conversation(check_messages(messages))
+        prompter = self.prompter_for(conversation)
+        return list(prompter.encode(prompter.render(conversation), conversation.messages, False).ids)
+
+    def prompter_for(self, conversation: Conversation) -> Prompter:
+        return self._tool_prompter if self.tool_template_source and conversation.has_tools else self.prompter
+
+    @cached_property
+    def _tool_prompter(self) -> Prompter:
+        return Prompter(self, self.tool_template_source)
 
     @cached_property
     def prompter(self) -> Prompter:
         if not self.chat_template_source:
             raise InvalidRequestError(
-                f"{self.name} has no chat template. Use `complete` (`generate --raw`), or an instruct model."
+                f"{self.name} has no chat template. Use `complete` (`generate --raw`), an instruct model, "
+                "or `chat_template`."
             )
-        return Prompter(self)
+        return Prompter(self, self.chat_template_source)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Self
 
-from mlx_engine.chat.formats import Dialect
+from mlx_engine.chat.dialect import Dialect
 from mlx_engine.chat.prompt import Reasoning
 from mlx_engine.chat.reply_grammar import reply_grammar
-from mlx_engine.chat.splitter import Splitter
+from mlx_engine.chat.splitter import ChannelSplitter, Splitter
 from mlx_engine.chat.tools import Tool, Toolbox
+from mlx_engine.errors import InvalidRequestError
 from mlx_engine.grammar.grammar import Grammar
 
 
@@ -25,6 +26,12 @@ class ReplyForm:
 
     @classmethod
     def of_turn(cls, dialect: Dialect, reasoning: Reasoning, toolbox: Toolbox, answer: Grammar | None) -> Self:
+        if dialect.calling.has_channels:
+            if reasoning == "none":  # it continues an answer, and cannot leave that channel
+                if toolbox.is_required:
+                    raise InvalidRequestError("This model cannot call a tool in a message that it continues.")
+                return cls.plain(answer)
+            return cls(answer, reply_grammar(dialect, toolbox, answer, reasoning), dialect, reasoning, toolbox.callable)
         # Under a constraint, only a control token can tell the start of reasoning from that of an answer.
         may_open = reasoning == "optional" and dialect.thinking.opening in dialect.tokens
         if (answer or toolbox.is_required) and reasoning != "begun" and not may_open:
@@ -41,4 +48,5 @@ class ReplyForm:
     def splitter(self) -> Splitter | None:
         if self.dialect is None:
             return None
-        return Splitter(self.dialect, self.reasoning, self.tools, self.answer is not None)
+        kind = ChannelSplitter if self.dialect.calling.has_channels else Splitter
+        return kind(self.dialect, self.reasoning, self.tools, self.answer is not None)

@@ -38,7 +38,8 @@ class Writer:
         self.token_count += 1
         pieces = self._pieces(self._text.push(token), self._tokenizer.id_to_token(token), final=False)
         entry = (self._describe(logprobs),) if logprobs else None
-        self._channel.send(Chunk(pieces.text, (token,), entry, pieces.reasoning, tuple(pieces.calls)))
+        calls = tuple(pieces.calls), tuple(pieces.deltas)
+        self._channel.send(Chunk(pieces.text, (token,), entry, pieces.reasoning, *calls))
         return self._stops.stopped
 
     def close(self, reason: FinishReason) -> FinishReason:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from mlx_engine.cli.batch_input import Job, Line
 from mlx_engine.cli.flags import ConstraintFlags, SamplingFlags
 from mlx_engine.settings import Settings
+from mlx_engine.text.templates import given_template
 
 if TYPE_CHECKING:
     from mlx_engine.model.checkpoint import Checkpoint
@@ -37,6 +38,7 @@ class Identity:
         flags = {name: getattr(loading, name) for name in names} | sampling.given() | asdict(constraint) | others
         if loading.model and Path(loading.model).is_dir():
             flags["model"] = str(Path(loading.model).resolve())
+        flags["chat_template"] = loading.chat_template and given_template(loading.chat_template)
         given = {name: value for name, value in flags.items() if value is not None}
         texts = {name: value.read_text("utf-8-sig") for name, value in given.items() if isinstance(value, Path)}
         checkpoint = _fetched(loading)

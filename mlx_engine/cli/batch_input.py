@@ -31,6 +31,7 @@ _CHAT_OPTIONS = (
     "tool_choice",
     "parallel_tool_calls",
     "thinking",
+    "reasoning_effort",
     "chat_template_kwargs",
     "continue_final_message",
 )

@@ -39,7 +39,7 @@ _HELP = """\
 /load FILE       continue a saved conversation
 Alt-Enter adds a line. Ctrl-C stops a reply. Ctrl-D leaves."""
 _COMMAND = re.compile(r"/([A-Za-z]+)(?:\s+(.*))?", re.DOTALL)
-_SETTABLE = (*(name for name in OPTION_NAMES if name != "logprobs"), "thinking")
+_SETTABLE = (*(name for name in OPTION_NAMES if name != "logprobs"), "thinking", "reasoning_effort")
 _REPLY_ROOM = 1024  # tokens kept free for a reply, up to a quarter of the context
 
 

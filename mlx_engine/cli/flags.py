@@ -48,10 +48,11 @@ class SamplingFlags:
     logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="May be repeated.")] = None
     stop: Annotated[list[str] | None, Option(help="Text that ends the reply. May be repeated.")] = None
     thinking: Annotated[bool | None, Option(help="Whether a model that can reason does. Default: its own.")] = None
+    reasoning_effort: Annotated[str | None, Option(help="low, medium or high, for a model that has it.")] = None
 
     def given(self) -> dict[str, Any]:
         """As they were typed."""
-        typed = {**self.numbers, "logit_bias": self.logit_bias, "stop": self.stop, "thinking": self.thinking}
+        typed = self.numbers | {name: value for name, value in vars(self).items() if name != "numbers"}
         return {name: value for name, value in typed.items() if value is not None}
 
     def options(self) -> dict[str, Any]:
@@ -135,5 +136,7 @@ def _flags_of(group: Any) -> list[inspect.Parameter]:
 
 
 def check_raw(raw: bool, system: str | None, options: dict[str, Any]) -> None:
-    if raw and (system is not None or "thinking" in options):
-        raise InvalidRequestError("--system and --thinking need the chat template, which --raw leaves out.")
+    if raw and (system is not None or options.keys() & {"thinking", "reasoning_effort"}):
+        raise InvalidRequestError(
+            "--system, --thinking and --reasoning-effort need the chat template, which --raw leaves out."
+        )

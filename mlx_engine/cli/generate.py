@@ -31,7 +31,9 @@ def run(
     text = _read_prompt(prompt)
     with load(loading) as engine:
         tokenizer = engine.tokenizer
-        is_raw = raw or not (tokenizer.chat_template_source or system or "thinking" in options)
+        is_raw = raw or not (
+            tokenizer.chat_template_source or system or options.keys() & {"thinking", "reasoning_effort"}
+        )
         if not text and (tokenizer.chat_template_source or tokenizer.bos_id is None):
             raise InvalidRequestError("The prompt is empty. Give it as an argument, or pipe it in.")
         if is_raw:

@@ -11,6 +11,7 @@ from mlx_engine.errors import GrammarError
 NO_FORCING = '%llguidance {"no_forcing": true}'
 # Starts a rule's last alternative where it is one that a model should not be pushed into: see trial.py.
 DETOUR = "\n  | "
+TEXT = "/(?s:.*)/"
 # Gemma 4 puts no quotes around a key. It ends at the first colon that a whole value, or an opening, follows.
 BARE_KEY_END = r":(?=[{\[]|\Z|(?:true|false|null|-?[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?)[,}])"
 

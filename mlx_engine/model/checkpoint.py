@@ -59,14 +59,18 @@ class Checkpoint:
             return self.llama2c.has_classifier
         return any(name.endswith("lm_head.weight") for name in self.files.weights())
 
-    def open_tokenizer(self, given: Source | Tokenizer | None = None) -> Tokenizer:
+    def open_tokenizer(self, given: Source | Tokenizer | None = None, template: Source | None = None) -> Tokenizer:
+        if isinstance(given, Tokenizer):
+            if template is not None:
+                raise InvalidRequestError("This Tokenizer has its template. Give chat_template to Tokenizer.load.")
+            return given
         if given is not None:
-            return given if isinstance(given, Tokenizer) else Tokenizer.load(given)
+            return Tokenizer.load(given, chat_template=template)
         if not self.llama2c:
-            return Tokenizer(self.files)
+            return Tokenizer(self.files, template)
         if not (beside := self.files.folder / "tokenizer.bin").exists():
             raise ModelLoadError(f"There is no tokenizer.bin beside {self.files.name}. Give its path as the tokenizer.")
-        return Tokenizer.load(beside)
+        return Tokenizer.load(beside, chat_template=template)
 
     def paths(self, tokenizer: Source | None) -> list[Path]:
         """The files on which its replies depend. The weights must have been fetched."""

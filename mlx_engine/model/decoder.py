@@ -74,9 +74,10 @@ class Decoder:
         if not pack.outputs:
             mx.async_eval([state.arrays(pack.views[state.kind]) for state in self.states])
             return None
-        # The outputs do not depend on these, so they would stay lazy and pile up.
-        snapshots = [state.arrays(pack.views[SNAPSHOT]) for state in self.states if state.kind == SNAPSHOT]
-        x = mx.depends(x, [array for arrays in snapshots for array in arrays]) if snapshots else x
+        if SNAPSHOT in self._windows and not pack.only_decodes:
+            # Left lazy until the next pass, a snapshot would keep the whole chunk's activations alive.
+            snapshots = (state.arrays(pack.views[SNAPSHOT]) for state in self.states if state.kind == SNAPSHOT)
+            x = mx.depends(x, [array for arrays in snapshots for array in arrays])
         return self._norm(x if len(pack.outputs) == len(x) else x[mx.array(pack.outputs)])
 
     def _inputs_by_layer(self, tokens: mx.array, x: mx.array) -> Sequence[mx.array | None]:

@@ -61,6 +61,10 @@ class Device:
         """Set aside for the activations of one pass, where memory is plentiful."""
         return min(self.memory // 10, 2 * 10**9)
 
+    @property
+    def has_metal(self) -> bool:
+        return self.is_gpu and sys.platform == "darwin"
+
     def fuses_attention(self, head_size: int | None) -> bool:
         """Whether prefill attention runs without allocating heads x chunk x context scores."""
         return self.is_gpu and head_size in _FUSED_HEAD_SIZES

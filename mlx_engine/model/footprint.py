@@ -13,7 +13,7 @@ from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.model.device import Device
 from mlx_engine.model.loading import open_weights, skeleton, weights_of
 from mlx_engine.model.weights import Weights
-from mlx_engine.schedule.layout import Kind, KVLayout, Snapshots
+from mlx_engine.schedule.layout import SNAPSHOT, Kind, KVLayout, Snapshots
 
 MAX_CHUNK = 2048
 _LEAST_CHUNK = 16
@@ -42,6 +42,12 @@ class Needs:
         architecture, size = weights.architecture, weights.dtype.size
         unfused = [heads for heads, head_size in weights.attention if not device.fuses_attention(head_size)]
         width = _widest_activation(architecture.text)
+        # Without Metal's kernel, a recurrent layer's state after every token is alive at once.
+        state = weights.layout.kinds.get(SNAPSHOT)
+        is_looped = isinstance(state, Snapshots) and not state.growing and not device.has_metal
+        matrices = (
+            2 * state.position_bytes // architecture.text.get("num_hidden_layers", 1) if state and is_looped else 0
+        )
         return cls(
             weights.checkpoint.files.name,
             weights.nbytes,
@@ -50,7 +56,7 @@ class Needs:
             context or architecture.context_length,
             kv_budget,
             device.scratch_bytes,
-            _LIVE_ACTIVATIONS * width * size,
+            _LIVE_ACTIVATIONS * width * size + matrices,
             _LIVE_SCORES * max(unfused, default=0) * size,
             _LOGIT_BYTES * architecture.rows,
         )

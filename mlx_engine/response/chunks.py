@@ -30,6 +30,15 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """The next piece of a call's arguments, as JSON text. The call may yet be cut short, or fail its schema."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
     """A piece of a reply. Text can lag its tokens: half a character or a possible stop string waits."""
 
@@ -38,6 +47,7 @@ class Chunk:
     logprobs: tuple[TokenLogprob, ...] | None = None
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()  # each comes whole, once it is finished
+    tool_call_deltas: tuple[ToolCallDelta, ...] = ()
     made_at: float = field(default_factory=time.perf_counter, compare=False, repr=False)
 
 

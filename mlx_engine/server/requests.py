@@ -138,8 +138,11 @@ class ChatRequest(Generating):
             raise _refusal("add_generation_prompt", "It is false with continue_final_message, and only with it.")
         prompter, variables = engine.tokenizer.prompter, dict(self.chat_template_kwargs)
         thinking = self._thinking(variables.pop("enable_thinking", None), defaults.get("thinking"))
-        if self.reasoning_effort and "reasoning_effort" in prompter.template.variables:
-            variables.setdefault("reasoning_effort", self.reasoning_effort)
+        effort = self.reasoning_effort or defaults.get("reasoning_effort")
+        if effort and "reasoning_effort" in prompter.template.variables:
+            variables.setdefault(
+                "reasoning_effort", {"none": "low", "minimal": "low", "xhigh": "high"}.get(effort, effort)
+            )
         # Frameworks send the switch to every model, and with every request.
         may_think = (prompter.dialect.can_think or prompter.can_switch_thinking) and not self.continue_final_message
         options = self._options(

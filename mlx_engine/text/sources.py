@@ -16,7 +16,7 @@ class TokenizerSource(NamedTuple):
     backend: Any  # a tokenizers.Tokenizer. That it could be made shows that `spec` is well formed.
     spec: dict[str, Any]
     config: dict[str, Any]  # tokenizer_config.json
-    template: str
+    is_llama2c: bool
 
 
 def read_tokenizer(files: ModelFiles) -> TokenizerSource:
@@ -39,7 +39,7 @@ def read_tokenizer(files: ModelFiles) -> TokenizerSource:
             f"{files.folder / filename} is damaged, or too new for tokenizers {tokenizers.__version__} "
             f"({one_line(error)}). Download it again, or update mlx-engine."
         ) from error
-    return TokenizerSource(backend, spec, config, "" if is_llama2c else _read_template(files, config))
+    return TokenizerSource(backend, spec, config, is_llama2c)
 
 
 def _read_scored(files: ModelFiles, filename: str, config: dict[str, Any], is_llama2c: bool) -> tuple[Any, Any]:
@@ -53,14 +53,3 @@ def _read_scored(files: ModelFiles, filename: str, config: dict[str, Any], is_ll
     except (OSError, UnicodeDecodeError, scored.MalformedError) as error:
         raise files.damaged(filename, error) from error
     return spec, defaults | config
-
-
-def _read_template(files: ModelFiles, tokenizer_config: dict[str, Any]) -> str:
-    if (files.folder / "chat_template.jinja").exists():
-        return files.read_text("chat_template.jinja")
-    source = (files.read_json("chat_template.json", optional=True) or tokenizer_config).get("chat_template")
-    if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
-        source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
-    if not isinstance(source, str | None):
-        raise ModelLoadError(f"The chat_template of {files.name} must be text, or a list of named templates.")
-    return source or ""

@@ -1,19 +1,21 @@
 """Text to ids and back: lossless, or a loud error."""
 
-import os
 import reprlib
 from collections.abc import Iterable
 from typing import Any, Self
 
 from mlx_engine.errors import InvalidRequestError, UnmappedTokenError
 from mlx_engine.hub import ModelFiles
+from mlx_engine.settings import Source
 from mlx_engine.text.encoder import Encoder
 from mlx_engine.text.sources import read_tokenizer
 from mlx_engine.text.stream import TextStream
+from mlx_engine.text.templates import Templates, given_template, own_templates
 from mlx_engine.text.vocabulary import Vocabulary
 
 # Checkpoints often leave these out of their EOS ids, and then run on into the next turn.
-_TURN_ENDS = ("<end_of_turn>", "<turn|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|tool_response>")
+_TURN_ENDS: tuple[str, ...] = ("<end_of_turn>", "<turn|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|tool_response>")
+_TURN_ENDS += ("<|eot|>", "<|eom|>", "<|return|>", "<|call|>")
 _SLICE = 2**16  # characters
 _TOKENS_A_CUT = 64  # more than a cut through a word or an alias adds
 
@@ -21,23 +23,28 @@ _TOKENS_A_CUT = 64  # more than a cut through a word or an alias adds
 class TextTokenizer:
     """All of the public Tokenizer but `encode_chat`."""
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, chat_template: Source | None = None) -> None:
         self.name = files.name
         source = read_tokenizer(files)
-        self.chat_template_source = template = source.template
+        templates = Templates() if chat_template is None else Templates(given_template(chat_template))
+        if chat_template is None and not source.is_llama2c:
+            templates = own_templates(files, source.config)
+        self.chat_template_source, self.tool_template_source = templates
+        template = "".join(templates)
         self.named_tokens = named = _named_tokens(source.config)
         self.vocabulary = Vocabulary(source.spec, template)
         self._encoder = Encoder(source.backend, source.spec, self.vocabulary)
         self.aliases = self._encoder.aliases
         ids, controls = self.vocabulary.ids, self.vocabulary.controls
         ends = [named.get("eos_token"), *(token for token in _TURN_ENDS if token in controls)]
+        ends += ["<|end|>"] * ("<|end|>" in controls and "<|channel|>" not in controls)  # gpt-oss goes on after it
         self.eos_ids = frozenset(ids[token] for token in ends if token in ids)
         self.bos_id = self._find_bos(named, bool(source.config.get("add_bos_token")) or "bos_token" in template)
 
     @classmethod
-    def load(cls, source: str | os.PathLike[str], *, revision: str | None = None) -> Self:
+    def load(cls, source: Source, *, revision: str | None = None, chat_template: Source | None = None) -> Self:
         """From a Hub id, a folder, or a tokenizer.json, tokenizer.model or llama2.c tokenizer file."""
-        return cls(ModelFiles.locate(source, revision, needs="tokenizer.json"))
+        return cls(ModelFiles.locate(source, revision, needs="tokenizer.json"), chat_template)
 
     def __len__(self) -> int:
         return len(self.vocabulary)

@@ -9,7 +9,7 @@ import mlx_engine
 from mlx_engine import Grammar, GrammarError, InvalidRequestError
 from mlx_engine.chat.reply_grammar import reply_grammar
 from mlx_engine.chat.tools import Toolbox
-from tests.scripted import MARKERS, calls, prompt_of, script, spell_call, tool, write_model
+from tests.scripted import MARKERS, calls, prompt_of, script, spell_answer, spell_call, tool, write_model
 
 WEATHER = tool("weather", {"city": {"type": "string"}, "days": {"type": "integer"}}, required=["city"])
 CLOCK = tool("clock", {})
@@ -26,6 +26,7 @@ CALL = {
     "gemma": f'<|tool_call>call:weather{{city:<|"|>{CITY}<|"|>,days:2}}<tool_call|>',
     "mistral": "[TOOL_CALLS]" + json.dumps([{"name": "weather", "arguments": ARGUMENTS}], ensure_ascii=False),
     "ministral": "[TOOL_CALLS]weather[ARGS]" + json.dumps(ARGUMENTS, ensure_ascii=False),
+    **{family: spell_call(family, "weather", ARGUMENTS) for family in ("xml", "llama4", "harmony")},
 }
 every_family = pytest.mark.parametrize("family", MARKERS)
 
@@ -35,16 +36,20 @@ every_family = pytest.mark.parametrize("family", MARKERS)
 def test_a_call_is_read_from_the_familys_own_format(ask, family, choice):
     response = ask(family, CALL[family], tools=TOOLS, tool_choice=choice, stop="city")
     assert (response.text, calls(response), response.finish_reason) == ("", [("weather", ARGUMENTS)], "tool_calls")
+    deltas = [delta for chunk in response for delta in chunk.tool_call_deltas]
+    assert {(delta.id, delta.name) for delta in deltas} == {(response.tool_calls[0].id, "weather")}
+    assert len(deltas) > 5
+    assert json.loads("".join(delta.arguments for delta in deltas)) == ARGUMENTS
     assert json.loads(response.message["tool_calls"][0]["function"]["arguments"]) == ARGUMENTS
 
 
 @every_family
 def test_with_tools_a_model_may_still_just_answer(ask, family):
-    response = ask(family, "It is {fine} <tool \n", tools=TOOLS)
+    response = ask(family, spell_answer(family, "It is {fine} <tool \n"), tools=TOOLS)
     assert (response.text, response.tool_calls, response.finish_reason) == ("It is {fine} <tool \n", [], "stop")
 
 
-@pytest.mark.parametrize("family", ["qwen", "gemma", "plain"])
+@pytest.mark.parametrize("family", ["qwen", "gemma", "plain", "xml"])
 def test_text_may_come_before_parallel_calls(ask, family):
     says = "Let me see.\n" + ("" if family == "gemma" else "\n").join([CALL[family]] * 2)
     response = ask(family, says, tools=TOOLS)
@@ -104,7 +109,7 @@ def test_what_no_mask_can_hold_is_checked_afterwards(ask, family, strict):
 @every_family
 def test_beside_tools_a_schema_binds_the_answer(ask, family):
     options = {"tools": TOOLS, "schema": {"type": "object"}}
-    assert ask(family, '{"a": "<tool_cal"}', **options).parsed == {"a": "<tool_cal"}
+    assert ask(family, spell_answer(family, '{"a": "<tool_cal"}'), **options).parsed == {"a": "<tool_cal"}
     assert ask(family, "<|python_tag|>" * (family == "llama") + CALL[family], **options).finish_reason == "tool_calls"
 
 
@@ -177,7 +182,7 @@ def test_a_round_trip_through_a_real_template(shared, real_tokenizer_folder, tmp
         assert engine.tokenizer.decode(prompt_of(engine, [*HISTORY[:2], message, result], tools=tools)) == expected
 
 
-@pytest.mark.parametrize("family", ["qwen", "gemma"])
+@pytest.mark.parametrize("family", ["qwen", "gemma", "xml"])
 @pytest.mark.parametrize(
     ("keywords", "good", "bad"),
     [

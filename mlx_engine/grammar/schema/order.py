@@ -27,7 +27,7 @@ class _Open:
         """The shapes of the value being written."""
         if self.objects is None:
             return [each.first[self.index] if self.index < len(each.first) else each.rest for each in self.arrays]
-        return [shape for each in self.objects for shape in _shapes_of(self.keys[-1], each)]
+        return [shape for each in self.objects for shape in each.values_of(self.keys[-1])]
 
 
 class KeyOrder:
@@ -72,7 +72,7 @@ class KeyOrder:
             top.starts.append(len(self._text) - 1)
             return
         top.keys.append(key := json.loads("".join(self._text[top.starts[-1] :])))
-        top.objects = [each for each in top.objects or () if _shapes_of(key, each)]
+        top.objects = [each for each in top.objects or () if each.values_of(key)]
         expected = {_rank(key, each) == min(top.index, len(each.members)) for each in top.objects}
         top.in_place += top.in_place == top.index and all(expected)
 
@@ -84,11 +84,6 @@ class KeyOrder:
             members = ["".join(self._text[start:end]) for start, end in zip(closed.starts, ends, strict=True)]
             places = sorted(range(len(members)), key=min(ranks).__getitem__)
             self._text[closed.starts[0] : -1] = _COMMA.join(members[place] for place in places)
-
-
-def _shapes_of(key: str, shape: Object) -> list[Shape]:
-    values = [shape.members[key]] if key in shape.members else [value for _, value in shape.others]
-    return [value for value in values if value.options]
 
 
 def _rank(key: str, shape: Object) -> int:

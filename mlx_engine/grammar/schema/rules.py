@@ -21,7 +21,7 @@ _BARE_KEY = r"/[^:,{}\[\]][^:,{}]*/"
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
     """Something that a list or an object holds at most once."""
 
     rule: str
@@ -98,7 +98,7 @@ class Rules:
             return '"[" ' + f" {self._comma} ".join(map(self._constant, value)) + ' "]"'
         if isinstance(value, dict):
             members = (f"{self._key(key)} {self._colon} {self._constant(item)}" for key, item in value.items())
-            entries = [_Entry(member, True) for member in members]
+            entries = [Entry(member, True) for member in members]
             return f'"{{" {self._entries(entries, None, 0, None, self._keeps_order)} "}}"'
         if words := self._words(value):
             return self._terminal(" | ".join(words))
@@ -126,7 +126,7 @@ class Rules:
         choices = array.rest.options
         is_set = array.is_unique and not array.first and 0 < len(choices) <= _BITS
         if is_set and len(values := [c.value for c in choices if isinstance(c, Constant)]) == len(choices):
-            entries = [_Entry(self._constant(value), False) for value in values]
+            entries = [Entry(self._constant(value), False) for value in values]
             return f'"[" {self._entries(entries, None, array.least, array.most)} "]"'
         first = array.first[: next((i for i, s in enumerate(array.first) if not s.options), None)][: array.most]
         body, count = '""', len(first)
@@ -148,7 +148,7 @@ class Rules:
 
     def _object(self, shape: Object) -> str:
         entries = [
-            _Entry(f"{self._key(key)} {self._colon} {self._shape(value)}", key in shape.required)
+            Entry(f"{self._key(key)} {self._colon} {self._shape(value)}", key in shape.required)
             for key, value in shape.members.items()
             if value.options
         ]
@@ -183,7 +183,7 @@ class Rules:
         return self._rule(f"{unlisted(_BARE_KEY, names)} | {quoted}{DETOUR}{rare}")
 
     def _entries(
-        self, entries: Sequence[_Entry], other: str | None, least: int, most: int | None, keeps_order: bool = False
+        self, entries: Sequence[Entry], other: str | None, least: int, most: int | None, keeps_order: bool = False
     ) -> str:
         """Entries with commas between. `other` may come any number of times.
 
@@ -212,7 +212,7 @@ class Rules:
         return self._rule(f"{name}_0_next::0" + ' | ""' * may_be_empty) if most != 0 else '""'
 
     def _stage(
-        self, name: str, bits: dict[_Entry, int], free: str | None, onward: str | None, least: int, most: int | None
+        self, name: str, bits: dict[Entry, int], free: str | None, onward: str | None, least: int, most: int | None
     ) -> None:
         """Two rules: the next entry, and what may follow one. `onward` is the entry that leads to the next stage."""
         has_room = [] if most is None or most >= _BITS else [f"bit_count_lt(_, {most})"]

@@ -63,6 +63,10 @@ class Object:
     least: int
     most: int | None
 
+    def values_of(self, key: str) -> list[Shape]:
+        values = [self.members[key]] if key in self.members else [value for _, value in self.others]
+        return [value for value in values if value.options]
+
 
 Option = Constant | Text | Number | Array | Object
 Parts = list[dict[str, Any]]  # schemas that a value must all meet

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 from mlx_engine.model.borrowed.weights import BorrowedWeights, leaves
 from mlx_engine.model.decoder import Outputs
@@ -22,26 +21,29 @@ class Snapshots:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self.held: dict[int, Any] = {}
+        self.held: dict[int | None, tuple[Any, list[Any]]] = {None: self._copy(None)}  # None: for only plain KV
 
     def apply(self, copies: Copies) -> list[mx.array]:
         if copies.starts_afresh:
-            self.held.clear()
+            self.held = {None: self._copy(None)}
         for buffer, [run] in copies.fills.items():
-            sources = [self.held[source.buffer.name] for source in run.sources]
-            self.held[buffer.name] = copy.deepcopy(sources[0]) if sources else caches.make_prompt_cache(self._model)
+            self.held[buffer.name] = self._copy(run.sources[0].buffer.name if run.sources else None)
         for name in copies.frees:
             del self.held[name]
         return []  # a copy shares its arrays until one side writes
+
+    def _copy(self, name: int | None) -> tuple[Any, list[Any]]:
+        """The caches as the model takes them, and as a flat list."""
+        cache = caches.make_prompt_cache(self._model) if name is None else copy.deepcopy(self.held[name][0])
+        return cache, list(leaves(cache))
 
 
 class BorrowedNetwork:
     def __init__(self, weights: BorrowedWeights) -> None:
         self._model, self._rows = weights.tree, weights.architecture.rows
-        self._kv = {index: Buffers("full", formats) for index, formats in weights.kv.items()}
-        self._snapshots = Snapshots(self._model)
-        self._empty = caches.make_prompt_cache(self._model)  # all that a model with only plain KV needs
-        self.states: list[Buffers | Snapshots] = [*self._kv.values(), self._snapshots]
+        buffers = {index: Buffers("full", formats) for index, formats in weights.kv.items()}
+        self._kv, self._snapshots = {index: each.held for index, each in buffers.items()}, Snapshots(self._model)
+        self.states: list[Buffers | Snapshots] = [*buffers.values(), self._snapshots]
 
     def move(self, moves: Moves) -> None:
         make_moves(moves, self.states)
@@ -59,31 +61,26 @@ class BorrowedNetwork:
         return Outputs(logits if logits.shape[1] == self._rows else logits[:, : self._rows], None)
 
     def _run(self, tokens: mx.array, span: Span) -> list[mx.array]:
-        cache = self._snapshots.held[span.places[SNAPSHOT].buffer.name] if SNAPSHOT in span.places else self._empty
-        layers = list(leaves(cache))
-        lent = [(layers[index], state.held[0], state.held[1]) for index, state in self._kv.items()]
-        name = span.places["full"].buffer.name if lent else 0
-        for layer, keys, values in lent:
-            layer.state = keys[name], values[name], span.start
+        cache, layers = self._snapshots.held[span.places[SNAPSHOT].buffer.name if SNAPSHOT in span.places else None]
+        name = span.places["full"].buffer.name if self._kv else 0
+        for index, (keys, values) in self._kv.items():
+            layers[index].state = keys[name], values[name], span.start
         try:
             # The model runs its head on every token that it is given, unless nothing reads the result.
             if silent := tokens.shape[1] - span.outputs:
                 self._model(tokens[:, :silent], cache=cache)
-            logits = [self._model(tokens[:, silent:], cache=cache).squeeze(0)] if span.outputs else []
-            for layer in layers:
-                _trim(layer)
-            # With the caches, since what the logits do not need would stay lazy and pile up.
-            mx.async_eval(
-                logits, [array for _, array in tree_flatten([layer.state for layer in layers]) if array is not None]
-            )
+                tokens = tokens[:, silent:]
+            logits = [self._model(tokens, cache=cache).squeeze(0)] if span.outputs else []
+            # Left lazy until the next pass, a cache would keep the whole chunk's activations alive.
+            mx.async_eval(logits, [_trimmed(layer).state for layer in layers] if span.end - span.start > 1 else [])
         finally:
-            for layer, keys, values in lent:
-                keys[name], values[name], _ = layer.state
-                layer.state = None, None, 0
+            for index, (keys, values) in self._kv.items():
+                keys[name], values[name], _ = layers[index].state
+                layers[index].state = None, None, 0
         return logits
 
 
-def _trim(layer: Any) -> None:
+def _trimmed(layer: Any) -> Any:
     """A window's cache holds a whole chunk of the prompt until its next use, which the budget does not count."""
     if isinstance(layer, caches.ChunkedKVCache) and layer.offset - layer.start_position > layer.chunk_size + 1:
         layer.maybe_trim_front()
@@ -92,3 +89,4 @@ def _trim(layer: Any) -> None:
         keys, values, offset, keep, size, _ = layer.state
         parts = (mx.concatenate([part[:, :, :keep], part[:, :, keep - size :]], axis=2) for part in (keys, values))
         layer.state = *parts, offset, keep, size, size
+    return layer

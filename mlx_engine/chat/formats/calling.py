@@ -1,0 +1,111 @@
+"""What every format of tool calls must say, with the answers that suit one whose arguments are JSON."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, Protocol
+
+from mlx_engine.chat.messages import Message
+from mlx_engine.chat.tools import Tool, Toolbox
+from mlx_engine.grammar.lark import literal
+
+if TYPE_CHECKING:
+    from mlx_engine.chat.reply_grammar import Writer
+    from mlx_engine.grammar.schema.rules import Rules
+
+BLANK = r"[ \t\n]{0,8}"  # what a model may write before a marker that is only text
+Declarations = list[dict[str, Any]]
+Sign = Callable[[str], str]  # gives what stands for a marker in a reply's text
+
+
+class Arguments(Protocol):
+    """Reads one call's arguments as they stream. The grammar has held them to their form."""
+
+    def push(self, text: str) -> tuple[str, str | None]:
+        """The next piece of them as JSON and, once they have ended, the text after them."""
+
+
+class Calling(ABC):
+    """A call is: opening, `head` with the name, `divider`, the arguments, `tail`, closing."""
+
+    opening: str
+    head: str
+    divider = tail = closing = ""
+    between = ""  # two calls
+    other_markers: tuple[str, ...] = ()
+    has_channels = False  # whether reasoning and answers are marked in the same way as calls
+
+    @abstractmethod
+    def is_in(self, template: str, controls: Collection[str]) -> bool: ...
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.opening, self.closing, self.divider, *self.other_markers
+
+    # The prompt
+
+    def shown(self, exchange: list[Message]) -> list[Message]:
+        """A message and the results of its calls, as the template takes them."""
+        return exchange
+
+    def adapted(self, messages: list[Message], tools: Declarations) -> tuple[list[Message], Declarations]:
+        return messages, tools
+
+    # The grammar
+
+    def rules(self, writer: "Writer") -> "Rules":
+        """The notation of the arguments."""
+        from mlx_engine.grammar.schema.rules import Rules  # slow to import, and most requests have no tools
+
+        return Rules("argument", keeps_order=False)
+
+    def answer_or_calls(self, writer: "Writer", toolbox: Toolbox, has_schema: bool) -> str:
+        """The body of a Lark rule. `answer` is the rule of the schema, if there is one."""
+        calls = self.calls(writer, writer.rule("call", self.call(writer, toolbox)), toolbox.is_parallel)
+        if toolbox.is_required or has_schema:
+            return f"{writer.marker(self.opening)} {calls}" + " | answer" * has_schema
+        return f"{(free := writer.free_text())} | {writer.text_up_to(self.opening, 'lead', free)} {calls}"
+
+    def calls(self, writer: "Writer", call: str, is_parallel: bool) -> str:
+        """After the first opening."""
+        return call + f" ({writer.marker(self.between)} {writer.marker(self.opening)} {call})*" * is_parallel
+
+    def call(self, writer: "Writer", toolbox: Toolbox, after_arguments: str = "") -> str:
+        """Without its opening."""
+        divider, arguments = writer.marker(self.divider), writer.arguments(toolbox)
+        heads = " | ".join(f"{self.head_of(name)} {divider} {rule}" for name, rule in arguments.items())
+        return f"({heads}) {after_arguments} {writer.marker(self.tail)} {writer.marker(self.closing)}"
+
+    def head_of(self, name: str) -> str:
+        return literal(self.head.replace("NAME", name))
+
+    # The reply
+
+    def bare_head(self, names: list[str]) -> str | None:
+        """A pattern for the start of a reply that is a call with no opening."""
+        return None
+
+    def head_pattern(self, names: list[str], sign: Sign) -> str:
+        """Ends where the arguments start. Its group is the name."""
+        return re.escape(self.head + sign(self.divider)).replace("NAME", r"([\w.-]+)") + "(?={)"
+
+    def reader(self, tool: Tool, sign: Sign) -> Arguments:
+        return JsonArguments()
+
+
+class JsonArguments:
+    def __init__(self) -> None:
+        self._depth = 0
+        self._in_string = self._is_escaped = False
+
+    def push(self, text: str) -> tuple[str, str | None]:
+        for place, char in enumerate(text):
+            if self._is_escaped or char == "\\":
+                self._is_escaped = not self._is_escaped
+            elif char == '"':
+                self._in_string = not self._in_string
+            elif not self._in_string:
+                self._depth += (char == "{") - (char == "}")
+                if not self._depth:
+                    return text[: place + 1], text[place + 1 :]
+        return text, None
