@@ -18,8 +18,9 @@ from mlx_engine.errors import (
 if TYPE_CHECKING:
     from mlx_engine.chat.tokenizer import Tokenizer
     from mlx_engine.cli.live import LiveView
-    from mlx_engine.engine import Engine, ModelInfo, load
+    from mlx_engine.engine import Engine, load
     from mlx_engine.grammar.grammar import Grammar
+    from mlx_engine.intake import ModelInfo
     from mlx_engine.response.chunks import Chunk, Timings, TokenLogprob, ToolCall, ToolCallDelta, Usage
     from mlx_engine.response.response import Response
     from mlx_engine.stats import Stats
@@ -30,7 +31,7 @@ _HOMES = {
     "Engine": "engine",
     "Grammar": "grammar.grammar",
     "LiveView": "cli.live",
-    "ModelInfo": "engine",
+    "ModelInfo": "intake",
     "Response": "response.response",
     "Stats": "stats",
     "Timings": "response.chunks",

@@ -5,34 +5,28 @@ import reprlib
 import secrets
 import weakref
 from array import array
-from collections.abc import Iterable, Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, Literal, Self, Unpack
 
-from mlx_engine.chat.messages import Messages, check_messages, text_size
+from mlx_engine.chat.messages import Messages, check_messages
 from mlx_engine.chat.prompt import Conversation
 from mlx_engine.chat.tokenizer import Tokenizer
 from mlx_engine.chat.tools import Toolbox, ToolChoice, Tools
 from mlx_engine.chat.turn import ReplyForm
 from mlx_engine.distributed.link import Link
-from mlx_engine.errors import (
-    ContextLengthError,
-    InvalidRequestError,
-    MemoryBudgetError,
-    ModelLoadError,
-    UnmappedTokenError,
-    VocabularyMismatchError,
-)
+from mlx_engine.errors import InvalidRequestError, ModelLoadError, VocabularyMismatchError
 from mlx_engine.grammar.grammar import Grammar, Schema
 from mlx_engine.grammar.matcher import TokenTable
 from mlx_engine.hub import ModelFiles
+from mlx_engine.intake import Intake, ModelInfo
 from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.model.device import Device
-from mlx_engine.request import OPTION_NAMES, Asked, Options, Prompt, Request, check_number, check_text_size
+from mlx_engine.request import OPTION_NAMES, Asked, Options, Prompt, Request, check_number
 from mlx_engine.response.response import Response
 from mlx_engine.settings import Settings, Source
-from mlx_engine.stats import Stats, format_size
+from mlx_engine.stats import Stats
 from mlx_engine.worker.build import Blueprint
 from mlx_engine.worker.generation import Generation
 from mlx_engine.worker.thread import WorkerThread
@@ -40,40 +34,24 @@ from mlx_engine.worker.thread import WorkerThread
 _log = logging.getLogger("mlx_engine")
 
 
-@dataclass(frozen=True)
-class ModelInfo:
-    name: str
-    family: str
-    rows: int  # of the embedding, which need not equal the tokenizer's size
-    context_length: int
-    eos_ids: frozenset[int]
-    defaults: Mapping[str, Any]  # the sampling options that the model declares
-    suppressed_ids: frozenset[int]  # tokens that it never writes
-    is_borrowed: bool  # whether mlx-lm's own model runs it, in place of our decoder
-    lacks: tuple[str, ...]  # of "a shared pass", "drafts" and "ranks"
-
-
 class Engine:
     """A loaded model. Call it from any thread or from asyncio; requests in flight run as one batch."""
 
-    def __init__(self, model: ModelInfo, tokenizer: Tokenizer, thread: WorkerThread, finds_branches: bool) -> None:
-        self.model = model
-        self.tokenizer = tokenizer
-        self._thread = thread
-        self._finds_branches = finds_branches
+    def __init__(self, intake: Intake, thread: WorkerThread) -> None:
+        self.model, self.tokenizer = intake.model, intake.tokenizer
+        self._intake, self._thread = intake, thread
         self._close = weakref.finalize(self, thread.close)
-        self._layout = thread.account.needs.layout
-        self._longest = lru_cache(maxsize=1)(partial(self._layout.longest, limit=model.context_length - 1))
 
     @property
     def max_length(self) -> int:
         """Tokens in one prompt and reply: the context, or what the budget holds. The last needs no KV."""
-        return 1 + self._longest(self._thread.account.budget)
+        return self._intake.max_length
 
     def chat(
         self,
         messages: Messages,
         *,
+        images: Sequence[Any] | None = None,
         grammar: Grammar | None = None,
         schema: Schema | None = None,
         tools: Tools | None = None,
@@ -89,19 +67,43 @@ class Engine:
 
         `asked` are the options for sampling and stopping, such as max_tokens and temperature: see `Asked`.
         """
-        options = self._options(asked)
-        checked = check_messages(messages)
-        check_text_size(text_size(checked), self.model.context_length)
+        options = self._intake.options(asked, self.model.defaults)
         toolbox, answer = Toolbox.checked(tools, tool_choice, parallel_tool_calls), _grammar(grammar, schema)
         conversation = Conversation.checked(
-            checked, toolbox, thinking, reasoning_effort, chat_template_kwargs, continue_final_message
+            check_messages(messages, images),
+            toolbox,
+            thinking,
+            reasoning_effort,
+            chat_template_kwargs,
+            continue_final_message,
         )
-        prompter = self.tokenizer.prompter_for(conversation)
-        rendered = prompter.render(conversation)
-        self._check_text(rendered.text)
-        prompt = prompter.encode(rendered, checked, self._finds_branches)
-        self._check_length(len(prompt.ids))  # before the tools' grammar is built
-        return self._submit(prompt, options, ReplyForm.of_turn(prompter.dialect, rendered.reasoning, toolbox, answer))
+        prompt, rendered = self._intake.chat_prompt(conversation)
+        dialect = self.tokenizer.prompter_for(conversation).dialect
+        return self._submit(prompt, options, ReplyForm.of_turn(dialect, rendered.reasoning, toolbox, answer))
+
+    def encode_chat(
+        self,
+        messages: Messages,
+        *,
+        images: Sequence[Any] | None = None,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice | None = None,
+        thinking: bool | None = None,
+        reasoning_effort: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool | None = None,
+    ) -> list[int]:
+        """The prompt that `chat` would read, even if it is too long for the context."""
+        toolbox = Toolbox.checked(tools, tool_choice, None)
+        conversation = Conversation.checked(
+            check_messages(messages, images),
+            toolbox,
+            thinking,
+            reasoning_effort,
+            chat_template_kwargs,
+            continue_final_message,
+        )
+        return list(self._intake.chat_prompt(conversation, must_fit=False)[0].ids)
 
     def complete(
         self,
@@ -112,25 +114,14 @@ class Engine:
         **asked: Unpack[Asked],
     ) -> Response:
         """Continues raw text, in which control tokens count as such, or ids taken as given. Returns at once."""
-        options = self._options(asked)
-        if isinstance(prompt, str):
-            check_text_size(len(prompt.encode(errors="replace")), self.model.context_length)
-            self._check_text(self.tokenizer.aliases.apply(prompt))
-            ids = self.tokenizer.encode_raw(prompt) if prompt else []
-        elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes | bytearray | Mapping):
-            if isinstance(prompt, Sized):
-                self._check_length(len(prompt))
-            ids = [self.tokenizer.vocabulary.check(token) for token in prompt]
-        else:
-            raise InvalidRequestError(f"The prompt must be text or a list of ids, not {reprlib.repr(prompt)}.")
-        return self._submit(Prompt(ids), options, ReplyForm.plain(_grammar(grammar, schema)))
+        options = self._intake.options(asked, self.model.defaults)
+        return self._submit(self._intake.raw_prompt(prompt), options, ReplyForm.plain(_grammar(grammar, schema)))
 
     def check_options(self, thinking: bool | None = None, reasoning_effort: str | None = None, **options: Any) -> None:
         """Raises if this model would refuse them, so that a command can say so once and at its start."""
-        self._options({name: options.get(name) for name in OPTION_NAMES})
+        self._intake.options({name: options.get(name) for name in OPTION_NAMES}, {})
         if (thinking, reasoning_effort) != (None, None):
-            hello = Conversation.checked(check_messages("Hi"), Toolbox(), thinking, reasoning_effort, None, None)
-            self.tokenizer.prompter.render(hello)
+            self.encode_chat("Hi", thinking=thinking, reasoning_effort=reasoning_effort)
 
     def stats(self) -> Stats:
         return self._thread.stats()
@@ -145,20 +136,8 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _options(self, asked: Mapping[str, Any]) -> Options:
-        if unknown := asked.keys() - OPTION_NAMES:
-            raise TypeError(f"There is no option {min(unknown)!r}. The sampling options are {', '.join(OPTION_NAMES)}.")
-        options = Options.checked(asked, self.model.defaults)
-        self._check_rows([self.tokenizer.vocabulary.check(token) for token in options.logit_bias])
-        if raised := [token for token in self.model.suppressed_ids if options.logit_bias.get(token, 0) > 0]:
-            raise InvalidRequestError(f"logit_bias raises the id {raised[0]}, which this model never writes.")
-        return options
-
     def _submit(self, prompt: Prompt, options: Options, form: ReplyForm) -> Response:
-        length = len(prompt.ids)
-        self._check_length(length)
-        self._check_rows(prompt.ids)
-        max_length = min(self.max_length, length + (options.max_tokens or self.max_length))
+        max_length = min(self.max_length, len(prompt.ids) + (options.max_tokens or self.max_length))
         seed = secrets.randbits(64) if options.seed is None else options.seed
         request = Request(replace(prompt, ids=array("i", prompt.ids)), options, max_length, seed)
         matcher = form.grammar.compile(self._token_table) if form.grammar else None
@@ -175,35 +154,6 @@ class Engine:
 
     def _cancel(self, generation: Generation) -> None:
         self._thread.cancel(generation)
-
-    def _check_length(self, length: int) -> None:
-        if length == 0:
-            raise InvalidRequestError("The prompt is empty. Give some text or at least one id.")
-        if length >= self.model.context_length:
-            raise ContextLengthError(
-                f"The prompt has {length} tokens, which leaves no room for a reply in a context of "
-                f"{self.model.context_length}. Shorten it."
-            )
-        if length >= self.max_length:
-            needed, budget = self._layout.least_size(length), self.stats().kv_budget
-            raise MemoryBudgetError(
-                f"The prompt's {length} tokens need {needed} bytes ({format_size(needed)}) of KV, and the "
-                f"budget is {budget} bytes ({format_size(budget)}). Shorten it{self._thread.account.advice(needed)}."
-            )
-
-    def _check_text(self, text: str) -> None:
-        if self.tokenizer.exceeds(text, self.model.context_length):
-            raise ContextLengthError(
-                f"The prompt has more tokens than a context of {self.model.context_length} holds. Shorten it."
-            )
-
-    def _check_rows(self, ids: Sequence[int]) -> None:
-        # An embedding look-up out of range gives garbage, not an error.
-        if ids and (highest := max(ids)) >= self.model.rows:
-            raise UnmappedTokenError(
-                f"The id {highest} ({self.tokenizer.id_to_token(highest)}) is past the model's "
-                f"{self.model.rows} rows. Leave that token out."
-            )
 
 
 def load(
@@ -253,9 +203,10 @@ def start_engine(settings: Settings, link: Link | None) -> Engine:
     thread = WorkerThread(blueprint.build)
     if link:
         link.on_loss = thread.fail_all
-    abilities = architecture.is_borrowed, architecture.lacks
+    abilities = architecture.is_borrowed, architecture.lacks, checkpoint.sees_images
     info = ModelInfo(name, architecture.family, architecture.rows, context, eos_ids, defaults, suppressed, *abilities)
-    return Engine(info, tokenizer, thread, settings.prefix_cache and not thread.account.needs.layout.resumes_anywhere)
+    finds_branches = settings.prefix_cache and not thread.account.needs.layout.resumes_anywhere
+    return Engine(Intake(info, checkpoint, tokenizer, thread.account, finds_branches), thread)
 
 
 def _open_draft(source: Source, main: Checkpoint, tokenizer: Tokenizer) -> Checkpoint:

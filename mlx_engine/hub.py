@@ -81,6 +81,11 @@ class ModelFiles:
     def weight_paths(self) -> list[Path]:
         return sorted(self.folder.glob(_WEIGHTS))
 
+    def fetch(self, names: list[str]) -> None:
+        """Those of them that the repository has."""
+        if self.from_hub:
+            _snapshot(self.name, self.folder.name, names, lambda at: any((at / name).exists() for name in names))
+
     def read_text(self, filename: str) -> str:
         try:
             return (self.folder / filename).read_text("utf-8-sig")

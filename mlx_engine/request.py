@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, Self, TypedDict
+from typing import Any, NamedTuple, Self, TypedDict
 
 from mlx_engine.errors import ContextLengthError, InvalidRequestError
 
@@ -142,6 +142,17 @@ def _check_logit_bias(value: Any) -> dict[int, float]:
     return biases
 
 
+class PlacedTile(NamedTuple):
+    """An image, or a part of one, and the positions of the prompt that stand for it."""
+
+    start: int
+    end: int
+    digest: bytes  # of its pixels
+    pixels: Any  # bytes, as [height, width, 3]. Times `scale` and plus `shift`, they are the tower's input.
+    scale: Any
+    shift: Any
+
+
 @dataclass(frozen=True, slots=True)
 class Prompt:
     """Token ids, and the places in them where another prompt is likely to branch off."""
@@ -149,6 +160,12 @@ class Prompt:
     ids: Sequence[int]
     system_end: int | None = None
     turn_end: int | None = None  # before the generation prompt
+    tiles: tuple[PlacedTile, ...] = ()
+
+    @property
+    def widest_tile(self) -> int:
+        """A tile is read in one pass."""
+        return max((tile.end - tile.start for tile in self.tiles), default=1)
 
 
 @dataclass(frozen=True, slots=True)

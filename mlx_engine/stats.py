@@ -23,6 +23,7 @@ class Stats:
     generated_tokens: int
     drafted_tokens: int
     accepted_draft_tokens: int
+    tiles_encoded: int  # images, or parts of one, that the vision tower has read
 
 
 @dataclass

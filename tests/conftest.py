@@ -27,6 +27,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 REAL_TOKENIZERS = {
     "gemma": "mlx-community/gemma-2-2b-it-4bit",
     "gemma3": "mlx-community/gemma-3-1b-it-qat-4bit",
@@ -120,17 +121,27 @@ def real_tokenizer(real_tokenizer_folder):
 
 
 @pytest.fixture(scope="session")
-def smol_folder():
+def real_folder():
     from mlx_engine.hub import ModelFiles
 
-    try:
-        files = ModelFiles.locate(SMOL)
-        files.weights()
-    except mlx_engine.ModelLoadError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(str(error))
-    return files.folder
+    def fetch(name):
+        try:
+            files = ModelFiles.locate(name)
+            files.weights()
+            if name == SMOL_VLM:
+                files.fetch(["preprocessor_config.json", "processor_config.json"])
+        except mlx_engine.ModelLoadError as error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(str(error))
+        return files.folder
+
+    return functools.cache(fetch)
+
+
+@pytest.fixture(scope="session")
+def smol_folder(real_folder):
+    return real_folder(SMOL)
 
 
 @pytest.fixture(scope="session")

@@ -54,7 +54,8 @@ def restart(engine, budget, limits, speculate):
     speculator = Speculator(sources) if speculate and sources else None
     thread = SteppedThread(replace(old, limits=limits, speculator=speculator))
     thread.close = lambda: None
-    return Engine(engine.model, engine.tokenizer, thread, finds_branches=True), thread.worker
+    engine._intake._finds_branches = True
+    return Engine(engine._intake, thread), thread.worker
 
 
 def networks_of(network, speculator):

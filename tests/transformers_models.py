@@ -22,6 +22,9 @@ def save(folder, settings, **saving):
     with torch.no_grad():
         for weight in model.parameters():
             weight.normal_(0, weight.shape[-1] ** -0.5) if weight.ndim > 1 else weight.normal_(0.7, 0.1)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("_min", "_max", "std_bias", "std_scale")):
+                buffer.uniform_(1, 2).mul_(-1 if name.endswith("_min") else 1)
         if clusters := getattr(model, "masked_embedding", None):
             clusters.token_ordering.copy_(torch.randperm(tiny.VOCAB))
     model.save_pretrained(folder, **saving)

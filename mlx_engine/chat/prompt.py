@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, Self
 from mlx_engine.chat.dialect import Dialect
 from mlx_engine.chat.formats.calling import Declarations
 from mlx_engine.chat.history import present
-from mlx_engine.chat.messages import Message
+from mlx_engine.chat.messages import IMAGE_MARK, Message
 from mlx_engine.chat.repairs import arrangements
 from mlx_engine.chat.template import ChatTemplate
 from mlx_engine.chat.tools import Toolbox
@@ -36,6 +36,11 @@ class Conversation:
     thinking: bool | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     continues: bool = False  # the reply continues the last message
+
+    @property
+    def pictures(self) -> dict[str, Any]:
+        """By their marks."""
+        return {mark: each for message in self.messages for mark, each in message.get("pictures", {}).items()}
 
     @property
     def has_tools(self) -> bool:
@@ -70,6 +75,10 @@ class Rendered(NamedTuple):
     messages: list[Message]  # as the template got them
     variables: dict[str, Any]
 
+    @property
+    def image_marks(self) -> list[str]:
+        return IMAGE_MARK.findall(self.text)
+
 
 class _Outline(NamedTuple):
     """As much of a message as decides where a template puts it."""
@@ -95,7 +104,22 @@ class Prompter:
     def has_system_role(self) -> bool:
         return self._left_out((_Outline("system", True, 0), _Outline("user", True, 0)), "{}") is None
 
-    def render(self, conversation: Conversation) -> Rendered:
+    def render(self, conversation: Conversation, trims_at_images: bool = False) -> Rendered:
+        """The template gets each image as a mark in plain text. What it would do around an image part is done here."""
+        if not conversation.pictures:
+            return self._render(conversation)
+        messages = [{key: value for key, value in each.items() if key != "pictures"} for each in conversation.messages]
+        for message in (each for each in messages if trims_at_images and IMAGE_MARK.search(each["content"])):
+            message["content"] = "".join(map(str.strip, IMAGE_MARK.split(message["content"])))
+        rendered = self._render(replace(conversation, messages=messages))
+        for message in () if trims_at_images else messages:
+            if first := IMAGE_MARK.match(message["content"]):
+                rendered = rendered._replace(text=rendered.text.replace(f": {first[0]}", f":{first[0]}", 1))
+        if len(rendered.image_marks) != sum(len(IMAGE_MARK.findall(message["content"])) for message in messages):
+            raise InvalidRequestError("This model's template would leave out an image. Put it in a user message.")
+        return rendered
+
+    def _render(self, conversation: Conversation) -> Rendered:
         if conversation.continues and (before_answer := self._continued_before_its_answer(conversation)):
             return before_answer
         messages, variables = conversation.messages, self.template.checked_variables(conversation.variables)
@@ -120,10 +144,18 @@ class Prompter:
             return Rendered(before, "none", messages, variables)
         return Rendered(*self._with_thinking(text, conversation.thinking), messages, variables)
 
-    def encode(self, rendered: Rendered, messages: list[Message], finds_branches: bool) -> Prompt:
-        """`messages` are the caller's own. The branches are the places where a later prompt is likely to differ."""
+    def encode(
+        self, rendered: Rendered, messages: list[Message], finds_branches: bool, images: Mapping[str, str]
+    ) -> Prompt:
+        """`messages` are the caller's own, and `images` each mark's text. A later prompt may differ at a branch."""
+
+        def encoded(text: str) -> list[int]:
+            return self._tokenizer.encode_aliased(
+                IMAGE_MARK.sub(lambda mark: images[mark[0]], text) if images else text
+            )
+
         try:
-            ids = self._tokenizer.encode_aliased(rendered.text)
+            ids = encoded(rendered.text)
         except LossyEncodingError:
             for index, message in enumerate(messages):  # an offset in the rendered prompt helps nobody
                 try:
@@ -139,7 +171,7 @@ class Prompter:
                 text = self.template.render(other, rendered.variables | {"add_generation_prompt": False})
             except InvalidRequestError:
                 return None  # only a hint: the real conversation was accepted
-            return sum(takewhile(bool, map(eq, ids, self._tokenizer.encode_aliased(text))))
+            return sum(takewhile(bool, map(eq, ids, encoded(text))))
 
         first, empty = rendered.messages[0], {"role": "user", "content": ""}
         if first["role"] == "system" or rendered.variables["tools"]:
@@ -158,12 +190,12 @@ class Prompter:
         opening, said = markers.opening + markers.label, last["content"]
         turn = replace(conversation, messages=earlier, continues=False)
         if earlier and not said and "reasoning_content" not in last:
-            return self.render(turn)
+            return self._render(turn)
         if not (earlier and self.dialect.can_think and said.startswith(opening) and markers.closing not in said):
             return None
         if conversation.thinking is False:
             raise InvalidRequestError("The message to continue stops within its reasoning. Leave thinking on.")
-        start, opened = self.render(replace(turn, thinking=True)), self._tokenizer.aliases.apply(opening)
+        start, opened = self._render(replace(turn, thinking=True)), self._tokenizer.aliases.apply(opening)
         text = start.text.rstrip() if start.reasoning == "begun" else start.text + opened
         return start._replace(text=text + said.removeprefix(opening), reasoning="begun")
 

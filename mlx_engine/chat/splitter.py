@@ -154,12 +154,16 @@ class Splitter:
 class ChannelSplitter(Splitter):
     """For a reply that is a run of messages, each under a header."""
 
+    _begun: frozenset[bool] = frozenset()  # of reasoning and the answer
+
     def _start(self, pieces: Pieces, final: bool) -> bool:
         header, found, body = self._held.partition(self._sign(harmony.MESSAGE))
         if found and " to=" in header:
             self._read = self._call
         elif found:
-            self._is_thought, self._held, self._read = "analysis" in header, body, self._message
+            self._is_thought, self._read = "analysis" in header, self._message
+            self._held = "\n\n" * (self._is_thought in self._begun) + body
+            self._begun |= {self._is_thought}
         return bool(found)
 
     def _message(self, pieces: Pieces, final: bool) -> bool:

@@ -14,8 +14,10 @@ class Tokenizer(TextTokenizer):
     def encode_chat(self, messages: Messages) -> list[int]:
         """A conversation as `Engine.chat` shows it to the model, ending in the generation prompt."""
         conversation = Conversation(check_messages(messages))
+        if conversation.pictures:
+            raise InvalidRequestError("An image's tokens depend on the model. Use the engine's encode_chat.")
         prompter = self.prompter_for(conversation)
-        return list(prompter.encode(prompter.render(conversation), conversation.messages, False).ids)
+        return list(prompter.encode(prompter.render(conversation), conversation.messages, False, {}).ids)
 
     def prompter_for(self, conversation: Conversation) -> Prompter:
         return self._tool_prompter if self.tool_template_source and conversation.has_tools else self.prompter

@@ -45,7 +45,7 @@ def run(
     check_raw(raw, system, options)
     if option_fields and (template is None or not set(option_fields) <= set(OPTION_FIELDS)):
         raise InvalidRequestError(f"--option-field goes with --template, and takes one of {', '.join(OPTION_FIELDS)}.")
-    job = Job(None if template is None else Template(template), option_fields, system, raw, options)
+    job = Job(None if template is None else Template(template), option_fields, system, raw, options, source.parent)
     failures = 0
     with contextlib.closing(Results(output)) as results:
         identity = Identity.of(job, loading, sampling, constraint)

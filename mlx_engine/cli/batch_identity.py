@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from itertools import chain
@@ -53,7 +54,7 @@ class Identity:
 
     def stamp(self, line: Line) -> Record:
         """The fields that end each record."""
-        fingerprint = self._fingerprint(_json(line.fields), self.max_tokens, self.job.options_in(line))
+        fingerprint = self._fingerprint(self._contents(line), self.max_tokens, self.job.options_in(line))
         return {"max_tokens": self.max_tokens, "model_hash": self.model, "fingerprint": fingerprint}
 
     def stands(self, record: Record, line: Line) -> bool | None:
@@ -73,12 +74,17 @@ class Identity:
             )
         else:  # format 1 does not state it, but has one limit for the whole file
             limits = chain(self._found, [self.max_tokens], range(1, int(min(highest, _HIGHEST_SEARCHED + 1))))
-        fields, options = _json(line.fields), self.job.options_in(line) if "max_tokens" in record else []
+        fields, options = self._contents(line), self.job.options_in(line) if "max_tokens" in record else []
         for limit in limits:
             if self._fingerprint(fields, limit, options) == record["fingerprint"]:
                 self._found[:] = [limit]
                 return limit
         return False
+
+    def _contents(self, line: Line) -> str:
+        """Its fields, and the bytes of the images that it names."""
+        paths = [each for each in self.job.images_of(line) if isinstance(each, Path) and os.path.isfile(each)]  # noqa: PTH113
+        return _json(line.fields) + (_hash(paths) if paths else "")
 
     def _fingerprint(self, fields: str, max_tokens: int | None, options: list[str]) -> str:
         given = self.flags | {"max_tokens": max_tokens, "option_fields": options or None}

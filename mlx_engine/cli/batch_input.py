@@ -27,6 +27,7 @@ _CONSTRAINTS: dict[str, Any] = {
     "choice": Grammar.choice,
 }
 _CHAT_OPTIONS = (
+    "images",
     "tools",
     "tool_choice",
     "parallel_tool_calls",
@@ -106,12 +107,15 @@ class Job:
     system: str | None
     raw: bool
     options: dict[str, Any]
+    folder: Path  # from which the paths of images start
 
     def submit(self, engine: "Engine", line: Line) -> Response:
         if line.problem:
             raise InvalidRequestError(line.problem)
         fields = self._own_fields(line)
         options = self.options | {name: fields[name] for name in (*OPTION_NAMES, *_CHAT_OPTIONS) if name in fields}
+        if "images" in options:
+            options["images"] = self.images_of(line)
         if len(constraints := fields.keys() & _CONSTRAINTS) > 1:
             raise InvalidRequestError(f"A reply takes one constraint, not {' and '.join(sorted(constraints))}.")
         for kind in constraints:
@@ -126,6 +130,15 @@ class Job:
         ):
             return engine.complete(fields["prompt"], **options)
         return engine.chat(self._messages(fields), **options)
+
+    def images_of(self, line: Line) -> list[Any]:
+        """Each a path or a data: URL."""
+        given = line.fields.get("images") if not self.template or "images" in self.option_fields else None
+        listed: list[Any] = given if isinstance(given, list) else [given] * bool(given)
+        is_path = [
+            isinstance(each, str) and not each.startswith(("data:", "~")) and "://" not in each for each in listed
+        ]
+        return [self.folder / each if is_path[index] else each for index, each in enumerate(listed)]
 
     def data_named_as_options(self, line: Line) -> set[str]:
         """The fields that would count without the template, and that nothing uses."""

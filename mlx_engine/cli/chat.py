@@ -13,15 +13,15 @@ from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 from rich.console import Console
 
-from mlx_engine.chat.messages import Message, text_size
+from mlx_engine.chat.messages import Message
 from mlx_engine.cli.conversation import Conversation
 from mlx_engine.cli.display import answer_pieces, await_first_chunk, show_markdown, show_plain
 from mlx_engine.cli.flags import load
 from mlx_engine.cli.generate import check_constraint_met
 from mlx_engine.cli.grammar import read_constraint
 from mlx_engine.cli.terminal import note, printable
-from mlx_engine.errors import EngineError, InvalidRequestError
-from mlx_engine.request import OPTION_NAMES, longest_text
+from mlx_engine.errors import ContextLengthError, EngineError, InvalidRequestError
+from mlx_engine.request import OPTION_NAMES
 from mlx_engine.response.response import Response
 from mlx_engine.settings import Settings
 from mlx_engine.text import strict_json
@@ -34,6 +34,7 @@ _HELP = """\
 /system [TEXT]   show or set the system message; "off" removes it
 /set [NAME [V]]  show the options, set one, or reset it
 /grammar FILE    hold replies to GBNF or a .json schema; "off" frees them
+/image FILE      attach an image to the next message
 /retry           ask for the last reply again
 /save FILE       write the conversation as JSON
 /load FILE       continue a saved conversation
@@ -89,6 +90,7 @@ class Chat:
         self._conversation = conversation
         self._options = options
         self._unanswered: list[Message] = []  # the last request, if it failed
+        self._images: list[Path] = []  # for the next message
         self._is_styled = is_interactive and sys.stdout.isatty()
         self._commands: dict[str, Callable[[str], None]] = {
             "help": lambda _: note(_HELP),
@@ -96,6 +98,7 @@ class Chat:
             "system": self._system,
             "set": self._set,
             "grammar": self._grammar,
+            "image": self._image,
             "retry": self._retry,
             "save": self._save,
             "load": self._load,
@@ -109,7 +112,8 @@ class Chat:
                 )
             self._commands[command[1]]((command[2] or "").strip())
         elif line.strip():
-            self._reply(self._conversation.with_question(line))
+            turns, self._images = self._conversation.with_question(line, self._images), []
+            self._reply(turns)
 
     def remark(self, text: str) -> None:
         if self._is_styled:
@@ -141,8 +145,10 @@ class Chat:
     def _fits(self, messages: list[Message]) -> bool:
         limit = self._engine.max_length
         room = min(self._options.get("max_tokens", _REPLY_ROOM), limit // 4)
-        is_short = text_size(messages) <= longest_text(self._engine.model.context_length)
-        return is_short and len(self._engine.tokenizer.encode_chat(messages)) + max(room, 1) <= limit
+        try:
+            return len(self._engine.encode_chat(messages)) + max(room, 1) <= limit
+        except ContextLengthError:
+            return False
 
     def _summary(self, response: Response) -> str:
         usage, rate = response.usage, response.timings.tokens_per_second
@@ -153,7 +159,7 @@ class Chat:
     def _clear(self, extra: str) -> None:
         if extra:
             raise InvalidRequestError("/clear takes nothing after it. To send this as text, start with a space.")
-        self._unanswered = []
+        self._unanswered, self._images = [], []
         self._conversation.clear()
         self.remark("The conversation is cleared.")
 
@@ -179,6 +185,12 @@ class Chat:
         if name:
             self._options["grammar"] = None if name == "off" else read_constraint(_path("grammar", name))
         self.remark("Replies are constrained." if self._options.get("grammar") else "Replies are free.")
+
+    def _image(self, name: str) -> None:
+        path = _path("image", name)
+        tokens = len(self._engine.encode_chat("?", images=[path])) - len(self._engine.encode_chat("?"))
+        self._images.append(path)
+        self.remark(f"{path.name} goes with your next message, and takes {tokens:,} tokens.")
 
     def _retry(self, _: str) -> None:
         self._reply(self._unanswered or self._conversation.without_last_reply())
@@ -207,5 +219,5 @@ def _parse_value(name: str, text: str) -> Any:
 
 def _path(command: str, name: str) -> Path:
     if not name:
-        raise InvalidRequestError(f"Name a file: /{command} chat.json")
+        raise InvalidRequestError(f"Name a file: /{command} FILE")
     return Path(os.path.expanduser(name.strip("'\"")))  # noqa: PTH111 - Path.expanduser raises on an unknown user

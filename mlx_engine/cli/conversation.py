@@ -3,16 +3,16 @@
 import bisect
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from mlx_engine.chat.messages import Message, check_messages
+from mlx_engine.chat.messages import Message, as_given, check_messages
 from mlx_engine.errors import InvalidRequestError, one_line
 from mlx_engine.text import strict_json
 
 
 class Conversation:
-    """Turns dropped from the context are still saved."""
+    """Turns dropped from the context are still saved. An image is kept as a data: URL."""
 
     def __init__(self, system: str | None) -> None:
         self.system = system
@@ -22,11 +22,18 @@ class Conversation:
     def clear(self) -> None:
         self.turns, self._first_seen = [], 0
 
-    def with_question(self, text: str) -> list[Message]:
+    def with_question(self, text: str, images: Sequence[Path] = ()) -> list[Message]:
         """The turns, and a new one. It joins a loaded question that has no reply."""
-        if self.turns and self.turns[-1]["role"] == "user":
-            return [*self.turns[:-1], {**self.turns[-1], "content": f"{self.turns[-1]['content']}\n\n{text}"}]
-        return [*self.turns, {"role": "user", "content": text}]
+        turns, [new] = self.turns, check_messages([{"role": "user", "content": text}], images)
+        if turns and turns[-1]["role"] == "user":
+            turns, [old] = turns[:-1], check_messages(turns[-1:])
+            pictures = old.get("pictures", {}) | new.get("pictures", {})
+            new = (
+                old
+                | {"content": f"{old['content']}\n\n{new['content']}"}
+                | ({"pictures": pictures} if pictures else {})
+            )
+        return [*turns, as_given(new)]
 
     def without_last_reply(self) -> list[Message]:
         questions = [index for index, turn in enumerate(self.turns) if turn["role"] == "user"]
@@ -87,8 +94,8 @@ def _read(path: Path) -> tuple[list[Message], bool]:
     except ValueError as error:
         raise InvalidRequestError(f"{path} is not JSON in UTF-8 ({one_line(error)}).") from None
     messages = saved.get("messages") if isinstance(saved, dict) else saved
-    if not isinstance(messages, list):
+    if not (isinstance(messages, list) and messages):
         raise InvalidRequestError(f'{path} must hold a list of messages, or {{"messages": [...]}}.')
-    checked = check_messages(messages)
+    checked = [as_given(each) for message in messages for each in check_messages([message])]
     has_more = checked != messages or (checked[0]["role"] == "system" and "name" in checked[0])
     return checked, has_more or (isinstance(saved, dict) and len(saved) > 1)

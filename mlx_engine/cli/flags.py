@@ -26,6 +26,7 @@ def _annotation(declared: "Field[Any]", *names: str) -> Any:
     return Annotated[kind | None, Option(*names, help=meaning)]
 
 
+CHAT_ONLY = {"thinking", "reasoning_effort", "images"}
 _SETTINGS = {setting.name: setting for setting in fields(Settings)}
 _SPELLINGS = {"model": ("--model", "-m"), "wire_memory": ("--wire-memory",)}
 Model = Annotated[str | None, Option(*_SPELLINGS["model"], help=_SETTINGS["model"].metadata["help"])]
@@ -136,7 +137,7 @@ def _flags_of(group: Any) -> list[inspect.Parameter]:
 
 
 def check_raw(raw: bool, system: str | None, options: dict[str, Any]) -> None:
-    if raw and (system is not None or options.keys() & {"thinking", "reasoning_effort"}):
+    if raw and (system is not None or options.keys() & CHAT_ONLY):
         raise InvalidRequestError(
-            "--system, --thinking and --reasoning-effort need the chat template, which --raw leaves out."
+            "--system, --image, --thinking and --reasoning-effort need the chat template, which --raw leaves out."
         )

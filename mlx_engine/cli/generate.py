@@ -8,8 +8,9 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
+from mlx_engine.chat.messages import check_messages
 from mlx_engine.cli.display import answer_pieces, await_first_chunk, show_plain
-from mlx_engine.cli.flags import check_raw, load
+from mlx_engine.cli.flags import CHAT_ONLY, check_raw, load
 from mlx_engine.cli.ranks import is_launched
 from mlx_engine.cli.terminal import note
 from mlx_engine.errors import GrammarError, InvalidRequestError
@@ -29,12 +30,11 @@ def run(
     if options["logprobs"] is not None and not as_json:
         raise InvalidRequestError("--logprobs are printed only with --json. Add it.")
     text = _read_prompt(prompt)
+    check_messages(text or "-", options.get("images"))  # before the model is loaded
     with load(loading) as engine:
         tokenizer = engine.tokenizer
-        is_raw = raw or not (
-            tokenizer.chat_template_source or system or options.keys() & {"thinking", "reasoning_effort"}
-        )
-        if not text and (tokenizer.chat_template_source or tokenizer.bos_id is None):
+        is_raw = raw or not (tokenizer.chat_template_source or system or options.keys() & CHAT_ONLY)
+        if not (text or "images" in options) and (tokenizer.chat_template_source or tokenizer.bos_id is None):
             raise InvalidRequestError("The prompt is empty. Give it as an argument, or pipe it in.")
         if is_raw:
             response = engine.complete(text or tokenizer.encode_raw(""), **options)

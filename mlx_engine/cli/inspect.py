@@ -45,6 +45,7 @@ def inspect_model(
         "model": checkpoint.files.name,
         "family": architecture.family,
         "borrowed": architecture.is_borrowed,
+        "sees_images": checkpoint.sees_images,
         "lacks": architecture.lacks,
         "context_length": architecture.context_length,
         "sliding_window": architecture.window,
@@ -116,10 +117,12 @@ def _summary(report: dict[str, Any], tokenizer: Tokenizer) -> list[list[str]]:
         return f"{token(pair[0])} with {token(pair[1])}"
 
     past_window = f", then {format_size(report['kv_bytes_per_token_past_window'])} past the window" * bool(window)
+    past_window += f", and {format_size(report['state_bytes'])} for each sequence" * bool(report["state_bytes"])
     return [
         ["Model", report["model"]],
         ["Family", report["family"]],
         ["Runs on", "mlx-lm's own model, one sequence a call" if report["borrowed"] else "the engine's decoder"],
+        ["Input", "text and images" if report["sees_images"] else "text"],
         ["Lacks", ", ".join(report["lacks"]) or "nothing"],
         ["Parameters", f"{report['parameters']:,}"],
         ["Precision", f"{report['quantization']}; {format_size(report['weight_bytes'])} in memory here"],

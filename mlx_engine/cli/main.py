@@ -55,6 +55,7 @@ def generate(
     *,
     prompt: Annotated[str | None, Argument(help="Piped text is read too, and comes before it.")] = None,
     loading: Settings,
+    image: Annotated[list[str] | None, Option(metavar="FILE", help="An image to ask about. May be repeated.")] = None,
     system: System = None,
     raw: Raw = False,
     as_json: Json = False,
@@ -66,7 +67,8 @@ def generate(
     from mlx_engine.cli.generate import run
 
     with leading():
-        run(loading, prompt, system, raw, as_json, sampling.options() | constraint.options() | {"logprobs": logprobs})
+        options = sampling.options() | constraint.options() | {"logprobs": logprobs}
+        run(loading, prompt, system, raw, as_json, options | ({"images": image} if image else {}))
 
 
 @app.command(cls=StrictCommand)

@@ -10,6 +10,7 @@ from mlx_engine.distributed.link import Link
 from mlx_engine.distributed.share import ShareRequest, load_share
 from mlx_engine.model.decoder import Decoder
 from mlx_engine.model.device import Device
+from mlx_engine.model.weights import Weights
 from mlx_engine.schedule.plan import Moves, Span
 
 _MOVES, _SPANS = TypeAdapter(Moves), TypeAdapter(list[Span])
@@ -27,12 +28,12 @@ def follow(link: Link) -> None:
     if not link.meet(is_ready=True):
         return  # rank 0 reports why
     with link.guarded():
-        while _obey_next_message(link, decoder):
+        while _obey_next_message(link, decoder, weights):
             pass
     link.allow_silence()
 
 
-def _obey_next_message(link: Link, decoder: Decoder) -> bool:
+def _obey_next_message(link: Link, decoder: Decoder, weights: Weights) -> bool:
     link.expect_progress()
     match link.receive():
         case ["move", moves]:
@@ -41,8 +42,12 @@ def _obey_next_message(link: Link, decoder: Decoder) -> bool:
             spans = _SPANS.validate_python(sent)
             tokens = link.from_leader(mx.zeros(sum(span.end - span.start for span in spans), mx.uint32, stream=mx.cpu))
             link.expect_progress(tokens.size)
+            images = None
+            if count := sum(span.tile[1] - span.tile[0] for span in spans if span.tile):
+                mx.eval(tokens)
+                images = link.from_leader(mx.zeros((count, weights.architecture.text["hidden_size"]), weights.dtype))
             # It runs exactly the layers that rank 0 runs, so that their sums pair up, but has no use for the head.
-            mx.eval(decoder.hidden_states(tokens, spans))
+            mx.eval(decoder.hidden_states(tokens, spans, images))
             mx.synchronize()
         case ["nap", _]:
             time.sleep(NAP_SECONDS)

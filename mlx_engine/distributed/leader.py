@@ -31,12 +31,15 @@ class Leader:
             self._is_idle = True
             self._own.move(moves)
 
-    def forward(self, tokens: mx.array, spans: Sequence[Span]) -> Outputs | None:
+    def forward(self, tokens: mx.array, spans: Sequence[Span], images: mx.array | None = None) -> Outputs | None:
         with self._link.guarded():
             self._is_idle = False
             self._send("pass", spans, tokens.size)
             # The tokens may still be lazy, so they go through the graph and not in the message.
-            return self._own.forward(self._link.from_leader(tokens), spans)
+            tokens = self._link.from_leader(tokens)
+            if images is not None:
+                mx.eval(tokens)  # so that every rank takes the two in one order
+            return self._own.forward(tokens, spans, None if images is None else self._link.from_leader(images))
 
     def _send(self, call: str, argument: object, tokens: int = 0) -> None:
         self._link.expect_progress(tokens)

@@ -1,5 +1,6 @@
 """A model as its small files describe it. Opening one fetches and reads no weights."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,9 +13,15 @@ from mlx_engine.errors import InvalidRequestError, ModelLoadError, VocabularyMis
 from mlx_engine.hub import ADAPTER_FILES, METADATA, ModelFiles
 from mlx_engine.model import generation_config
 from mlx_engine.model.config import Architecture
+from mlx_engine.model.families import SEEING
 from mlx_engine.model.llama2c import Llama2cFile
 from mlx_engine.settings import Source
 from mlx_engine.text.sources import FILENAMES
+
+VISION_PART = re.compile(
+    r"(model\.)?(vision_tower|vision_model|vision_embedder|embed_vision|multi_modal_projector|connector)\."
+)
+_PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,25 @@ class Checkpoint:
         """Whether the output head is stored apart from the embedding. It needs the weights' files."""
         if self.llama2c:
             return self.llama2c.has_classifier
-        return any(name.endswith("lm_head.weight") for name in self.files.weights())
+        return any(name.endswith("lm_head.weight") for name in self._tensors)
+
+    @property
+    def sees_images(self) -> bool:
+        """A conversion may keep the tower's config and drop its weights."""
+        config = self.architecture.raw
+        if config["model_type"] not in SEEING or not isinstance(config.get("vision_config"), dict):
+            return False
+        return not self.files.has_weights or any(map(VISION_PART.match, self._tensors))
+
+    def image_processor(self) -> dict[str, Any]:
+        """Its settings, which are fetched on first use."""
+        self.files.fetch(_PROCESSOR_FILES)
+        older, newer = (self.files.read_json(name, optional=True) for name in _PROCESSOR_FILES)
+        return dict(newer.get("image_processor") or older)
+
+    @cached_property
+    def _tensors(self) -> set[str]:
+        return self.files.weights()
 
     def open_tokenizer(self, given: Source | Tokenizer | None = None, template: Source | None = None) -> Tokenizer:
         if isinstance(given, Tokenizer):

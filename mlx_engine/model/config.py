@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from mlx_engine.errors import ModelLoadError
 from mlx_engine.model.borrowed import config as borrowed
-from mlx_engine.model.families import ASSISTANTS, BORROWED, FAMILIES, MULTIMODAL, Family
+from mlx_engine.model.families import ASSISTANTS, BORROWED, FAMILIES, MULTIMODAL, WRAPPERS, Family
 from mlx_engine.schedule.layout import SNAPSHOT
 
 _SLIDING, _FULL, _RECURRENT = "sliding_attention", "full_attention", "linear_attention"
@@ -55,7 +55,7 @@ class Architecture:
         if config.get("model_file"):
             raise ModelLoadError(f"{name} has code of its own (model_file), and no repository's code is ever run here.")
         family = (MULTIMODAL | ASSISTANTS).get(model_type, model_type)
-        if model_type == "mistral3" and isinstance(config.get("text_config"), dict):
+        if model_type in WRAPPERS and isinstance(config.get("text_config"), dict):
             family = str(config["text_config"].get("model_type", family))
         if family not in FAMILIES:
             text, repairs = borrowed.read(name, config)
@@ -110,6 +110,13 @@ class Architecture:
         return ("ranks",) if self.text.get("enable_moe_block", self.text.get("num_experts")) else ()
 
     @property
+    def both_ways(self) -> tuple[str, ...]:
+        """The kinds of layer in which an image's tokens also attend to its later ones."""
+        if self.family == "gemma3_text":
+            return ("full", "window")
+        return ("window",) if self.text.get("use_bidirectional_attention") == "vision" else ()
+
+    @property
     def windows(self) -> dict[str, int | None]:
         """By kind of state."""
         return {layer.kind: layer.window for layer in self.layers}
@@ -124,7 +131,7 @@ class Architecture:
             return self.repairs
         # Left to its default, mlx-lm would throw a separate head away.
         text = {"tie_word_embeddings": not has_head, **self.text, "rope_scaling": None}
-        if self.raw["model_type"] == "mistral3":  # its two configs often disagree on this
+        if self.raw["model_type"] in WRAPPERS:  # its two configs often disagree on this
             text["tie_word_embeddings"] = not has_head
         if self.family != "gemma4_text":
             text |= {"layer_types": None, "rope_parameters": None}

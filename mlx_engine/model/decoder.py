@@ -25,8 +25,8 @@ class Network(Protocol):
     def move(self, moves: Moves) -> None:
         """Called before every pass, and ten times a second when there is none."""
 
-    def forward(self, tokens: mx.array, spans: Sequence[Span]) -> Outputs | None:
-        """None if the spans ask for no outputs."""
+    def forward(self, tokens: mx.array, spans: Sequence[Span], images: mx.array | None = None) -> Outputs | None:
+        """`images` are the embeddings of the spans' tiles. None if the spans ask for no outputs."""
 
 
 class Decoder:
@@ -40,7 +40,8 @@ class Decoder:
             self._own_inputs = body["embed_tokens_per_layer"], body["per_layer_model_projection"], normed
         self.states: list[KVState] = []
         self._layers: list[Layer | RecurrentLayer] = []
-        self._windows = architecture.windows
+        self._windows, self._both_ways = architecture.windows, architecture.both_ways
+        self._pad_id = architecture.text.get("pad_token_id") or 0
         for index, spec in enumerate(architecture.layers):
             if spec.kv_source == index:
                 self.states.append(KVState(spec.kind, weights.formats(index)))
@@ -53,8 +54,8 @@ class Decoder:
     def move(self, moves: Moves) -> None:
         make_moves(moves, self.states)
 
-    def forward(self, tokens: mx.array, spans: Sequence[Span]) -> Outputs | None:
-        if (hidden := self.hidden_states(tokens, spans)) is None:
+    def forward(self, tokens: mx.array, spans: Sequence[Span], images: mx.array | None = None) -> Outputs | None:
+        if (hidden := self.hidden_states(tokens, spans, images)) is None:
             return None
         logits: mx.array = self._head(hidden)
         if self._cap:
@@ -66,9 +67,12 @@ class Decoder:
         x: mx.array = self._embedding(tokens)
         return x * self._width**0.5 if self._scales_embedding else x
 
-    def hidden_states(self, tokens: mx.array, spans: Sequence[Span]) -> mx.array | None:
+    def hidden_states(self, tokens: mx.array, spans: Sequence[Span], images: mx.array | None) -> mx.array | None:
         """Those of the outputs, still lazy. With no outputs, only the work up to the last KV write is submitted."""
-        pack, x = Pack(spans, self._windows), self.embed(tokens)
+        pack, x = Pack(spans, self._windows, self._both_ways), self.embed(tokens)
+        if images is not None:
+            x[mx.array(pack.image_tokens)] = images
+            tokens = tokens.at[mx.array(pack.image_tokens)].add(self._pad_id)  # they come as 0
         for layer, own_input in zip(self._layers, self._inputs_by_layer(tokens, x), strict=True):
             x = layer(x, pack, own_input)
         if not pack.outputs:

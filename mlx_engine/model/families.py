@@ -141,15 +141,20 @@ FAMILIES: dict[str, Family] = {
         lambda config, layer: bool(config.get("sliding_window")),
     ),
 }
-# The types whose text model is one of those. That of mistral3 is whichever its config names.
+# The types whose text model is one of those. In the last three, it is whichever the config names.
 MULTIMODAL = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_text",
-    "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "idefics3": "llama",
+    "smolvlm": "llama",
+    "mistral3": "mistral",
 }
+WRAPPERS = ("idefics3", "smolvlm", "mistral3")
+# Those whose vision tower is run too.
+SEEING = ("gemma3", "gemma4", "gemma4_unified", "idefics3", "smolvlm")
 # Draft models that run on Gemma 4's own KV.
 ASSISTANTS = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "gemma4_text"}
 # A borrowed type's makers may publish any sampling. This mild one keeps it from looping.

@@ -36,6 +36,7 @@ class Needs:
     token_bytes: int  # of scratch, for a token of the prompt
     score_bytes: int  # and for each position that it attends to
     output_bytes: int  # and for a token that is sampled
+    image_scratch: int = 0  # the least with which the images so far could be read
 
     @classmethod
     def of(cls, weights: Weights, device: Device, context: int | None = None, kv_budget: int | None = None) -> Self:
@@ -86,7 +87,7 @@ class Needs:
         wanted = self.kv_budget or self.layout.least_size(self.context - 1)
         # Unasked, it keeps a tenth: prompts would otherwise crawl for the sake of a little more context.
         least = self._least_scratch if self.kv_budget else max(self._least_scratch, left // 10)
-        return min(self.usual_scratch, max(least, (left - wanted) * 2 // 3))
+        return max(self.image_scratch, min(self.usual_scratch, max(least, (left - wanted) * 2 // 3)))
 
     def room_for_kv(self, left: int) -> int:
         return left - with_cache(self.scratch(left))
@@ -95,15 +96,14 @@ class Needs:
         """The most tokens of a prompt, from `position`, whose activations and attention scores fit."""
         # Attention that is not fused also computes the scores that its mask hides, which matters early in a prompt.
         most = min(MAX_CHUNK, max(MAX_CHUNK // 2, position)) if self.score_bytes else MAX_CHUNK
+        return max(1, bisect.bisect_right(range(1, most + 1), scratch, key=lambda n: self.pass_size(n, position)))
 
-        def size(width: int) -> int:
-            return width * (self.token_bytes + self.score_bytes * (position + width))
-
-        return max(1, bisect.bisect_right(range(1, most + 1), scratch, key=size))
+    def pass_size(self, width: int, position: int) -> int:
+        return width * (self.token_bytes + self.score_bytes * (position + width))
 
     @property
     def _least_scratch(self) -> int:
-        return min(self.usual_scratch, _LEAST_CHUNK * self.token_bytes + self.output_bytes)
+        return max(self.image_scratch, min(self.usual_scratch, _LEAST_CHUNK * self.token_bytes + self.output_bytes))
 
 
 def _widest_activation(text: dict[str, Any]) -> int:
@@ -129,6 +129,7 @@ class Footprint:
     weight_bytes: int
     kv_bytes_per_token: int
     kv_bytes_per_token_past_window: int
+    state_bytes: int  # of recurrent layers, for each sequence
     fits: bool
     context_that_fits: int
 
@@ -153,7 +154,8 @@ def measure(checkpoint: Checkpoint, device: Device) -> Footprint:
     longest = needs.layout.longest(needs.room_for_kv(device.memory - needs.weight_bytes), needs.context)
     kinds = [kind for kind in needs.layout.kinds.values() if not isinstance(kind, Snapshots) or kind.growing]
     every, unwindowed = sum(k.position_bytes for k in kinds), needs.layout.kinds.get("full", Kind(0)).position_bytes
-    return Footprint(parameters, quantization, needs.weight_bytes, every, unwindowed, longest > 0, longest)
+    state = sum(k.position_bytes * k.fixed for k in needs.layout.kinds.values() if isinstance(k, Snapshots))
+    return Footprint(parameters, quantization, needs.weight_bytes, every, unwindowed, state, longest > 0, longest)
 
 
 def _skeleton(checkpoint: Checkpoint) -> Any:

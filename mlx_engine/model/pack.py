@@ -49,16 +49,19 @@ class _Member(NamedTuple):
     token: int  # the index of its first in the pass
     column: int
     depth: int  # its number of tokens
+    tile: tuple[int, int] | None  # columns that all attend to one another. Such a member has a buffer to itself.
 
 
 class Pack:
-    def __init__(self, spans: Sequence[Span], windows: dict[str, int | None]) -> None:
-        """`windows` gives the window of each kind of state."""
+    def __init__(self, spans: Sequence[Span], windows: dict[str, int | None], both_ways: tuple[str, ...] = ()) -> None:
+        """`windows` gives each kind's window. In the kinds `both_ways`, a tile attends to all of itself."""
         self.positions = mx.array([position for span in spans for position in range(span.start, span.end)])
-        self.views = {kind: _views(spans, kind, window) for kind, window in windows.items()}
+        self.views = {kind: _views(spans, kind, window, kind in both_ways) for kind, window in windows.items()}
         # A compiled layer is traced again for each width, and such passes have few widths.
         self.only_decodes = self.positions.size == len(spans) <= _WIDEST_COMPILED
-        ends = accumulate(span.end - span.start for span in spans)
+        ends = list(accumulate(span.end - span.start for span in spans))
+        tiles = ((span.tile, end - span.end) for span, end in zip(spans, ends, strict=True))
+        self.image_tokens = [position + shift for tile, shift in tiles if tile for position in range(*tile)]
         self.outputs = [i for span, end in zip(spans, ends, strict=True) for i in range(end - span.outputs, end)]
 
 
@@ -68,13 +71,14 @@ def band(queries: int, keys: int, window: int) -> mx.array:
     return (key <= query) & (key > query - window)
 
 
-def _views(spans: Sequence[Span], kind: str, window: int | None) -> Views:
+def _views(spans: Sequence[Span], kind: str, window: int | None, is_both_ways: bool) -> Views:
     by_buffer: dict[Buffer, list[_Member]] = {}
     width = 0
-    for start, end, _, places in spans:
+    for start, end, _, places, tile in spans:
         place = places[kind]
         column = 0 if kind == SNAPSHOT else start - place.origin
-        by_buffer.setdefault(place.buffer, []).append(_Member(place, width, column, end - start))
+        columns = (tile[0] - place.origin, tile[1] - place.origin) if tile and is_both_ways else None
+        by_buffer.setdefault(place.buffer, []).append(_Member(place, width, column, end - start, columns))
         width += end - start
     views, order, filled = [], [0] * width, 0
     for buffer, members in by_buffer.items():
@@ -82,7 +86,7 @@ def _views(spans: Sequence[Span], kind: str, window: int | None) -> Views:
         is_aligned = all(m[2:] == members[0][2:] and m.place.seat == first_seat + i for i, m in enumerate(members))
         depth, seats = max(member.depth for member in members), len(members) if is_aligned else buffer.seats
         grid = [0] * (seats * depth)
-        for place, token, _, count in members:
+        for place, token, _, count, _ in members:
             at = (place.seat - first_seat * is_aligned) * depth
             grid[at : at + count] = range(token, token + count)
             order[token : token + count] = range(filled + at, filled + at + count)
@@ -116,11 +120,15 @@ def _by_seat(
 
 def _aligned(members: list[_Member], window: int | None) -> tuple[tuple[slice, ...], tuple[slice, ...], Any]:
     """Neighbouring seats that are at the same column, or a seat by itself."""
-    place, _, column, count = members[0]
+    place, _, column, count, tile = members[0]
     seats, end = slice(place.seat, place.seat + len(members)), column + count
     first = max(0, column - window + 1) if window else 0
     mask: mx.array | str | None = None if count == 1 else "causal"
-    if window and end - first > window:
+    if tile:
+        is_inside = (mx.arange(first, end) >= tile[0]) & (mx.arange(first, end) < tile[1])
+        is_later = mx.arange(first, end) > mx.arange(column, end)[:, None]
+        mask = band(count, end - first, window or end) | (is_later & is_inside & is_inside[-count:, None])
+    elif window and end - first > window:
         mask = band(count, end - first, window)
     return (seats, _ALL, slice(column, end)), (seats, _ALL, slice(first, end)), mask
 
@@ -130,7 +138,7 @@ def _ragged(
 ) -> tuple[mx.array, tuple[slice, ...], mx.array]:
     """Where the grid has no token, the write goes to the spare column and the result is dropped."""
     columns = np.full((buffer.seats, 1, depth, 1), buffer.capacity, np.int32)
-    for place, _, column, count in members:
+    for place, _, column, count, _ in members:
         columns[place.seat, 0, :count, 0] = range(column, column + count)
     first = max(0, min(member.column for member in members) - window + 1) if window else 0
     end = max(member.column + member.depth for member in members)

@@ -1,5 +1,6 @@
 """Weights that transformers saves under other names or shapes than mlx-lm's loader expects."""
 
+import re
 from collections.abc import Callable
 
 import mlx.core as mx
@@ -44,9 +45,17 @@ def _gemma3n(weights: Arrays) -> Arrays:
     return weights
 
 
+def _text_model(weights: Arrays) -> Arrays:
+    """Of a model that sees, as any version of transformers or mlx-vlm names it. The tower is read elsewhere."""
+    parts = ((re.fullmatch(r"(?:(?:model|language_model|text_model)\.)*(.*)", n), w) for n, w in weights.items())
+    named = {found[1]: weight for found, weight in parts if found and not re.match("vision|connector|multi_", found[1])}
+    return {f"language_model.{'model.' * (not name.startswith('lm_head'))}{name}": w for name, w in named.items()}
+
+
 RENAMES: dict[str, Callable[[Arrays], Arrays]] = {
     "qwen3_5_moe": _qwen3_5_moe,
     "gpt_oss": _gpt_oss,
     "gpt2": _gpt2,
+    **dict.fromkeys(("gemma3", "idefics3", "smolvlm"), _text_model),
     "gemma3n": _gemma3n,
 }

@@ -19,7 +19,7 @@ import mlx.core as mx
 from mlx import nn
 
 from mlx_engine.errors import ModelLoadError
-from mlx_engine.model.families import ASSISTANTS
+from mlx_engine.model.families import ASSISTANTS, WRAPPERS
 from mlx_engine.model.renames import RENAMES
 
 _PACKAGE = "_mlx_lm_for_mlx_engine"
@@ -51,6 +51,7 @@ caches, gated_delta, rope_utils = (
 )
 _HELPERS = {"activations", "base", "bitlinear_layers", "cache", "gated_delta", "mla", "pipeline", "rope_utils", "ssm"}
 _FILES = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe", **_utils.MODEL_REMAPPING}
+_FILES |= dict.fromkeys(WRAPPERS, "mistral3")  # which only wraps a Llama
 
 
 class _AssistantWeights(nn.Module):  # type: ignore[misc]
@@ -88,11 +89,11 @@ def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
     files = [file for (kind, name), file in variants if kind == model_type and name in str(config.get("architectures"))]
     file = files[0] if files else _FILES.get(model_type, model_type)
     module = import_module(f"{_PACKAGE}.models.{file}")
-    if file not in RENAMES:
+    if (rename := RENAMES.get(model_type) or RENAMES.get(file)) is None:
         return module.Model, module.ModelArgs
 
     def sanitize(model: Any, weights: dict[str, mx.array]) -> Any:
-        return module.Model.sanitize(model, RENAMES[file](weights))
+        return module.Model.sanitize(model, rename(weights))
 
     return type("Model", (module.Model,), {"sanitize": sanitize}), module.ModelArgs
 

@@ -96,9 +96,10 @@ class KVLayout:
             kinds[name] = Kind(own.position_bytes + theirs.position_bytes, window, own.block)
         return KVLayout(kinds)
 
-    def least_size(self, length: int) -> int:
-        """The bytes with which a sequence can reach `length`, a token at a time if need be."""
-        return sum(k.position_bytes * k.holding(0, length - 1, length, length).capacity for k in self.kinds.values())
+    def least_size(self, length: int, chunk: int = 1) -> int:
+        """The bytes with which a sequence can reach `length`, `chunk` tokens at a time if need be."""
+        rooms = ((kind, kind.holding(0, max(0, length - chunk), length, length)) for kind in self.kinds.values())
+        return sum(kind.position_bytes * room.capacity for kind, room in rooms)
 
     def longest(self, budget: int, limit: int) -> int:
         """The most positions, up to `limit`, that one sequence can hold within `budget`."""

@@ -60,7 +60,7 @@ class Memory:
     def soon(self, sequence: Sequence) -> int:
         """Its size once it has grown by a block."""
         length = min(sequence.length + self._layout.block, sequence.request.max_length - 1)
-        return max(self._layout.least_size(length), self.size_of(sequence))
+        return max(self._layout.least_size(length, sequence.request.prompt.widest_tile), self.size_of(sequence))
 
     def can_resume(self, sequence: Sequence, position: int) -> bool:
         """From the state that it holds."""
@@ -78,9 +78,11 @@ class Memory:
             return Start(best, 0, False)
         most = len(sequence.tokens) - 1  # the last token must run, for its logits
         cached, matched = self.prefixes.find(sequence.tokens, most)
+        while cached and (most_of_cache := sequence.outside_tiles(cached.end)) < cached.end:
+            cached = self.prefixes.find(sequence.tokens, most_of_cache)[0]
         best, coming = cached or best, 0
         for other in self._holders:
-            shared = min(common_length(other.tokens, sequence.tokens), most)
+            shared = sequence.outside_tiles(min(common_length(other.tokens, sequence.tokens), most))
             matched, end = max(matched, shared), min(shared, other.computed)
             coming = max(coming, shared) if end < shared and other.uncomputed > 1 else coming
             if end > best.end and self.can_resume(other, end):
@@ -174,9 +176,11 @@ class Memory:
         """Where windows and snapshots are saved. Doubling intervals keep the sum of their sizes small."""
         prompt = sequence.request.prompt
         marks = {prompt.system_end or 0, prompt.turn_end or sequence.prompt_length - 1}
+        marks.update(tile.end for tile in prompt.tiles[-1:])  # for another question on the same image
         marks.update(_FIRST_INTERVAL << n for n in range((sequence.prompt_length // _FIRST_INTERVAL).bit_length()))
         branches = (matched, *(common_length(follower.tokens, sequence.tokens) for follower in followers))
         marks.update(min(mark, sequence.length - 1) for mark in branches if mark >= sequence.computed + _WORTH_SHARING)
+        marks = set(map(sequence.outside_tiles, marks))
         first = 1 if self._layout.rewinds else max(1, sequence.computed)
         return tuple(sorted(mark for mark in marks if mark >= first and self._reaches(sequence.lanes, mark)))
 

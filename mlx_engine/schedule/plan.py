@@ -59,6 +59,7 @@ class Span(NamedTuple):
     end: int
     outputs: int  # how many of them, from the last, give logits
     places: dict[str, Place]  # of its KV, by kind
+    tile: tuple[int, int] | None = None  # the positions among them that stand for an image
 
 
 class Slot(NamedTuple, Generic[S]):

@@ -59,6 +59,7 @@ class Scheduler(Generic[S]):
         # Of the pass that is being planned.
         self._shares: dict[S, int] = {}
         self._is_short = False
+        self._seen: Collection[S] = ()
 
     @property
     def is_idle(self) -> bool:
@@ -72,6 +73,9 @@ class Scheduler(Generic[S]):
     def oldest(self) -> S | None:
         return next(chain(self.running, self.resting, self.waiting), None)
 
+    def least_size(self, sequence: S) -> int:
+        return self._layout.least_size(sequence.length, sequence.request.prompt.widest_tile)
+
     def add(self, sequence: S) -> None:
         self.waiting[sequence] = None
 
@@ -81,9 +85,12 @@ class Scheduler(Generic[S]):
         self._release(sequence, keeps_prefix)
         sequence.unread = 0
 
-    def plan(self, drafts: Mapping[S, Draft], allowance: Allowance) -> Pass[S]:
-        """The next pass: replies first, then prompts. Its tokens count as computed from here on."""
-        self.memory.allowance, self._shares, self._is_short = allowance, {}, False
+    def plan(self, drafts: Mapping[S, Draft], allowance: Allowance, seen: Collection[S] = ()) -> Pass[S]:
+        """The next pass: replies first, then prompts. Its tokens count as computed from here on.
+
+        `seen` are the sequences whose next tile has been encoded.
+        """
+        self.memory.allowance, self._shares, self._is_short, self._seen = allowance, {}, False, seen
         for sequence, draft in drafts.items():
             sequence.drafted = max(sequence.drafted, draft.drafted)
         while self.memory.needed > max(0, allowance.live):  # another engine has claimed the memory
@@ -99,7 +106,7 @@ class Scheduler(Generic[S]):
         slots = [self._advance(each, count, drafts.get(each, _NO_DRAFT)) for each, count in self._shares.items()]
         slots.sort(key=lambda slot: tuple(slot.span.places.values()))  # a buffer's tokens then lie side by side
         self._passes += bool(slots)
-        self._shares = {}
+        self._shares, self._seen = {}, ()
         memory, since = self.memory, oldest.queued_at if (oldest := self.oldest) else math.inf
         return Pass(moves, tuple(slots), reads_prompt, memory.needed, memory.held_bytes, self._shortage(), since)
 
@@ -186,7 +193,7 @@ class Scheduler(Generic[S]):
                 # A pass that samples nothing stops at the last KV write: over half of a Gemma 4 E2B.
                 count = min(count, sequence.uncomputed - 1)
             used += self._give(sequence, count) if sequence.lanes and count > 0 else 0
-            if self._shares.get(sequence, 0) < self.memory.until_mark(sequence, sequence.uncomputed):
+            if self._shares.get(sequence, 0) < self._chunk(sequence, sequence.uncomputed):
                 break
         return used
 
@@ -215,10 +222,11 @@ class Scheduler(Generic[S]):
         """Gives a sequence up to `count` tokens of the pass, and says how many. Newer ones yield their memory."""
         if sequence.is_paused or sequence.length >= sequence.request.max_length:
             return 0  # it is not ready for a token, or its last one is on the way
-        count = self.memory.until_mark(sequence, count)
+        if not (count := self._chunk(sequence, count)):
+            return 0
         while not self.memory.grow(sequence, count):
-            if count > 1:
-                count //= 2
+            if (fewer := self._chunk(sequence, max(1, count // 2))) < count:
+                count = fewer
             elif self.resting or self.running[-1] is not sequence:
                 self._preempt_newest()
             else:
@@ -227,11 +235,22 @@ class Scheduler(Generic[S]):
         self._shares[sequence] = count
         return count
 
+    def _chunk(self, sequence: S, count: int) -> int:
+        """About `count` tokens. They hold at most one tile, whole and encoded, and stop where a snapshot is wanted."""
+        start, end = sequence.computed, sequence.computed + self.memory.until_mark(sequence, count)
+        if (tile := sequence.next_tile) and tile.start < end:
+            later = (each.start for each in sequence.request.prompt.tiles if each.start > tile.start)
+            if sequence not in self._seen or (start < tile.start and end < tile.end):
+                end = tile.start
+            else:
+                end = min(max(end, tile.end), next(later, max(end, tile.end)))
+        return end - start
+
     def _parties(self) -> list[list[Sequence]]:
         """Those that can attend in one call with little padding: all replies, and short prompts of about one length."""
         prompts: dict[int, list[Sequence]] = {}
         for sequence, count in self._shares.items():
-            if sequence.uncomputed > 1 and sequence.length <= _SHORT_PROMPT:
+            if sequence.uncomputed > 1 and sequence.length <= _SHORT_PROMPT and not sequence.next_tile:
                 prompts.setdefault((count - 1).bit_length(), []).append(sequence)
         return [[each for each in self.running if each.uncomputed == 1], *prompts.values()]
 
@@ -240,7 +259,7 @@ class Scheduler(Generic[S]):
         outputs = max(0, end - sequence.length + 1)
         slot = Slot(
             sequence,
-            sequence.span(start, end, outputs),
+            sequence.span(start, end, outputs, sequence.next_tile),
             sequence.tokens[start:end],
             draft.guesses[: max(0, outputs - 1)],
         )
@@ -269,7 +288,7 @@ class Scheduler(Generic[S]):
 
     def _has_room_for(self, newcomer: S) -> bool:
         """Everyone must be able to grow by a block, or the newcomer would only be preempted."""
-        wanted = self._wanted(newcomer) if self.memory.needed else self._layout.least_size(newcomer.length)
+        wanted = self._wanted(newcomer) if self.memory.needed else self.least_size(newcomer)
         return wanted <= self.memory.allowance.live
 
     def _wanted(self, *newcomers: S) -> int:
@@ -278,7 +297,7 @@ class Scheduler(Generic[S]):
     def _shortage(self) -> Shortage:
         if not (self._is_short and (oldest := self.oldest)):
             return Shortage()
-        least = max(self._layout.least_size(oldest.length), self.memory.size_of(oldest))
+        least = max(self.least_size(oldest), self.memory.size_of(oldest))
         return Shortage(least, self._wanted(*islice(self.waiting, 1)))
 
     def _wake_resting(self) -> None:

@@ -3,11 +3,14 @@
 import time
 from array import array
 from collections.abc import Sequence as Tokens
+from itertools import cycle, islice
 from typing import NamedTuple
 
-from mlx_engine.request import Request
+from mlx_engine.request import PlacedTile, Request
 from mlx_engine.schedule.lanes import Lanes
 from mlx_engine.schedule.plan import Span
+
+_SIGN = -(2**31)
 
 
 class Sequence:
@@ -33,6 +36,10 @@ class Sequence:
     def __init__(self, request: Request) -> None:
         self.request, self.queued_at = request, time.perf_counter()
         self.tokens = array("i", request.prompt.ids)
+        for tile in request.prompt.tiles:
+            # Below zero, the tokens spell the image's digest. So two images never count as the same prefix.
+            words = [word | _SIGN for word in array("i", tile.digest)]
+            self.tokens[tile.start : tile.end] = array("i", islice(cycle(words), tile.end - tile.start))
         self.prompt_length = len(self.tokens)
         self.unread = 0  # tokens that passes will give, and that are not yet in `tokens`
         self.computed = 0
@@ -57,8 +64,18 @@ class Sequence:
         """The position at which its KV would have to grow."""
         return min(lane.extent.start + lane.extent.capacity for lane in self.lanes.values())
 
-    def span(self, start: int, end: int, outputs: int) -> Span:
-        return Span(start, end, outputs, {kind: lane.place for kind, lane in self.lanes.items() if lane.place})
+    @property
+    def next_tile(self) -> PlacedTile | None:
+        """The first that is not computed."""
+        return next((tile for tile in self.request.prompt.tiles if tile.start >= self.computed), None)
+
+    def outside_tiles(self, position: int) -> int:
+        """`position`, or the start of the tile that it would split."""
+        return next((tile.start for tile in self.request.prompt.tiles if tile.start < position < tile.end), position)
+
+    def span(self, start: int, end: int, outputs: int, tile: PlacedTile | None = None) -> Span:
+        places = {kind: lane.place for kind, lane in self.lanes.items() if lane.place}
+        return Span(start, end, outputs, places, (tile.start, tile.end) if tile and tile.start < end else None)
 
 
 class Draft(NamedTuple):

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
-from mlx_engine.chat.messages import check_messages, text_size
 from mlx_engine.engine import Engine
 from mlx_engine.grammar.grammar import Grammar
 from mlx_engine.request import NUMBERS, OPTION_NAMES, check_flag, check_text_size
@@ -192,14 +191,12 @@ class TokenizeRequest(Body):
     def tokens(self, engine: Engine) -> list[int]:
         if [self.content, self.prompt, self.messages].count(None) != 2:
             raise _refusal("content", "Send one of content (plain text), prompt (a raw prompt) or messages.")
-        text = self.content or self.prompt or ""
-        size = len(text.encode(errors="replace")) if self.messages is None else text_size(check_messages(self.messages))
-        check_text_size(size, engine.model.context_length)
+        check_text_size(len((self.content or self.prompt or "").encode(errors="replace")), engine.model.context_length)
         if self.content is not None:
             return engine.tokenizer.encode(self.content)
         if self.prompt is not None:
             return engine.tokenizer.encode_raw(self.prompt)
-        return engine.tokenizer.encode_chat(self.messages or [])
+        return engine.encode_chat(self.messages or [])
 
 
 class DetokenizeRequest(Body):

@@ -59,7 +59,7 @@ class DraftModel(ModelSource):
         return end
 
     def _ids(self, tokens: Iterable[int]) -> mx.array:
-        return mx.minimum(mx.array(list(tokens), mx.uint32), self._rows - 1)
+        return mx.clip(mx.array(list(tokens), mx.int32), 0, self._rows - 1)  # it does not see images
 
     def _fit(self, logits: mx.array) -> mx.array:
         """Two models of one vocabulary can differ in their padding rows."""

@@ -26,6 +26,7 @@ from mlx_engine.speculate.draft_model import DraftModel
 from mlx_engine.speculate.source import Source, TextSource
 from mlx_engine.speculate.speculator import Speculator
 from mlx_engine.stats import format_size
+from mlx_engine.worker.images import ImageEncoder
 from mlx_engine.worker.ledger import Account, Ledger
 from mlx_engine.worker.loop import Parts
 
@@ -109,4 +110,5 @@ class Blueprint:
             network = Leader(decoder, self.link) if self.link else decoder
         outputs = max(1, account.scratch // needs.output_bytes)
         limits = Limits(min(settings.max_running, outputs), settings.prefix_cache, account.widest_pass, outputs)
-        return Parts(network, sampler, Speculator(sources) if sources else None, limits, account)
+        images = ImageEncoder(self.checkpoint, weights.dtype, account)
+        return Parts(network, sampler, Speculator(sources) if sources else None, limits, account, images)

@@ -87,7 +87,7 @@ class Generation(Sequence):
         options, start = self.request.options, self._matcher
         starts_text = self.prompt_length == 1 and self.tokens[0] == self._tokenizer.bos_id and not start
         self._writer = Writer(self.channel, self._tokenizer, options, self._form, starts_text, start)
-        self._penalties = Penalties(options, self.tokens) if Penalties.are_needed(options) else None
+        self._penalties = Penalties(options, self.request.prompt.ids) if Penalties.are_needed(options) else None
         if start:
             self._matcher, self._helper = start.fork(), Helper(pool)
             self._trial = Trial(self._matcher, start.plain and start.plain.fork()) if self._form.has_schemas else None
@@ -98,7 +98,7 @@ class Generation(Sequence):
         """The guesses up to the first that could not be taken."""
         if not guesses:
             return []
-        draft = list(takewhile(lambda token: token not in self._eos_ids, guesses[: self.candidate.room]))
+        draft = list(takewhile(lambda token: token >= 0 and token not in self._eos_ids, guesses[: self.candidate.room]))
         constraint = self._trial or self._matcher
         return draft[: constraint.count_allowed(draft)] if constraint and draft else draft
 

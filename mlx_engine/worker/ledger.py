@@ -104,6 +104,25 @@ class Account:
     def widest_pass(self, position: int) -> int:
         return self.needs.widest_pass(self.scratch, position)
 
+    @property
+    def is_within_memory(self) -> bool:
+        with self._ledger.lock:
+            return sum(each.held for each in self._ledger.accounts) <= self._ledger.left
+
+    def change(self, needs: Needs, what: str) -> None:
+        """Takes more for weights or scratch, out of the KV's budget. They may be used once `is_within_memory`."""
+        with self._ledger.lock:
+            left = self._ledger.left + self.needs.weight_bytes - needs.weight_bytes
+            others = (each.needs.promised for each in self._ledger.accounts if each is not self)
+            if (missing := max(needs.promised, *others, 0) - left) > 0:
+                cure = " a lower kv_budget, or" * bool(needs.kv_budget)
+                raise MemoryBudgetError(
+                    f"{what} needs {format_size(missing)} more than there is room for. Use{cure} a smaller "
+                    f"model{self._ledger.advice(self.needs, missing)}."
+                )
+            self.needs = needs
+            self._ledger.divide()
+
     def advice(self, kv_bytes: int) -> str:
         """How to get a budget of `kv_bytes`."""
         if kv_bytes <= replace(self.needs, kv_budget=kv_bytes).room_for_kv(self._ledger.left):

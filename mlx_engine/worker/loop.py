@@ -19,6 +19,7 @@ from mlx_engine.schedule.sequence import Draft
 from mlx_engine.speculate.speculator import Speculator
 from mlx_engine.stats import Stats, Work
 from mlx_engine.worker.generation import Generation, Verdict
+from mlx_engine.worker.images import ImageEncoder
 from mlx_engine.worker.ledger import Account
 
 _log = logging.getLogger("mlx_engine")
@@ -31,6 +32,7 @@ class Parts:
     speculator: Speculator | None
     limits: Limits
     account: Account
+    images: ImageEncoder
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Worker:
         self.account = parts.account
         self._network, self._sampler, self._speculator = parts.network, parts.sampler, parts.speculator
         self.scheduler: Scheduler[Generation] = Scheduler(parts.account.needs.layout, parts.limits)
+        self._images = parts.images
         self._flight: Flight | None = None
         self._pool = ThreadPoolExecutor(2 * parts.limits.max_running, "mlx-engine-constraint")
         self._paused: list[Generation] = []
@@ -65,12 +68,13 @@ class Worker:
 
     def step(self) -> bool:
         """Plans a pass, runs it, and samples from it. False if there was nothing to run."""
-        plan = None
+        plan, has_encoded = None, False
         try:
             self._resume_paused()
+            has_encoded = self._encode_images()
             drafts = self._draft()
             started, looks_ahead = time.perf_counter(), self._flight is not None
-            plan = self.account.spend(partial(self.scheduler.plan, drafts))
+            plan = self.account.spend(partial(self.scheduler.plan, drafts, seen=self._images.ready))
             self._publish()
             logits = self._run(plan)
             self._land()  # the last pass's tokens are read only now, so the device never waits for the host
@@ -85,7 +89,7 @@ class Worker:
                 self._refuse_if_too_large()
         except Exception as error:
             self._recover(error, plan)
-        return bool(plan and (plan.slots or looks_ahead))
+        return has_encoded or bool(plan and (plan.slots or looks_ahead))
 
     def end(self, generation: Generation, end: FinishReason | Exception) -> None:
         if generation.has_ended:
@@ -96,6 +100,16 @@ class Worker:
         self.scheduler.remove(generation, keeps_prefix=not isinstance(end, Exception))
         self._publish()  # first, so that a reader who sees the end also sees the memory freed
         generation.finish(for_reader(end) if isinstance(end, Exception) else end)
+
+    def _encode_images(self) -> bool:
+        """Runs one layer of the vision tower, if a prompt is waiting for it."""
+        if generation := self._images.waiting(self.scheduler.running):
+            self._land()  # finished tokens must not wait for it
+            try:
+                self._images.step()
+            except Exception as error:
+                self.end(generation, error)
+        return generation is not None
 
     def _draft(self) -> dict[Generation, Draft]:
         """Guesses follow the last token, so they cost the look-ahead. It is given up only when they are likely."""
@@ -121,7 +135,9 @@ class Worker:
             tokens = self._input_tokens(plan)
             if plan.reads_prompt:  # submitting a long pass blocks, and finished tokens must not wait for it
                 self._land()
-            outputs = self._network.forward(tokens, [slot.span for slot in plan.slots])
+            outputs = self._network.forward(
+                tokens, [slot.span for slot in plan.slots], self._images.embeddings(plan.slots)
+            )
             self._work.forward_passes += 1
             self._work.lookahead_passes += self._flight is not None
             self._work.computed_tokens += tokens.size
@@ -132,6 +148,8 @@ class Worker:
     def _input_tokens(self, plan: Pass[Generation]) -> mx.array:
         """A token that is still in flight comes straight from the device."""
         known = [token for slot in plan.slots for token in (*slot.tokens, *slot.guesses)]
+        if plan.reads_prompt and any(slot.span.tile for slot in plan.slots):
+            known = [max(0, token) for token in known]
         if self._flight is None or all(slot.tokens for slot in plan.slots):
             return mx.array(known, mx.uint32)
         flying = {generation: index for index, generation in enumerate(self._flight.guesses)}
@@ -221,8 +239,10 @@ class Worker:
 
     def _refuse_if_too_large(self) -> None:
         oldest = self.scheduler.oldest
-        if oldest and self.account.needs.layout.least_size(oldest.length) > self.account.budget:
-            self.end(oldest, MemoryBudgetError("A model that was loaded since leaves this request too little memory."))
+        if oldest and self.scheduler.least_size(oldest) > self.account.budget:
+            self.end(
+                oldest, MemoryBudgetError("A model or a vision tower that was loaded since leaves too little memory.")
+            )
 
     def _recover(self, error: Exception, plan: Pass[Generation] | None) -> None:
         """Only a request that fails by itself gets the error. The others are computed again."""
@@ -248,6 +268,7 @@ class Worker:
             weight_bytes=self.account.needs.weight_bytes,
             scratch_bytes=self.account.scratch,
             preemptions=scheduler.preemptions,
+            tiles_encoded=self._images.tiles_encoded,
             **vars(self._work),
         )
         self.published = (stats, self._added)

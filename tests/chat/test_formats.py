@@ -37,18 +37,21 @@ THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
         ({"enum": ["None", "1", 2]}, "None", "None"),
         ({"enum": ["None", "1", 2]}, "2", 2),
         ({"type": "array"}, '["</parameter>\\n<", {"a": null}]', ["</parameter>\n<", {"a": None}]),
+        ({"type": "string"}, "a\n</parameter>\n<pre>", "a\n</parameter>\n<pre>"),
+        ({"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 10}]}, "7", "7"),
         ({}, "NaN", "NaN"),
         ({}, '{"a": 1}', {"a": 1}),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_an_xml_parameter_has_the_type_that_its_schema_gives(ask, schema, text, value):
     response = ask("xml", spell_call("xml", "f", {"a": text, "b": 1}), tools=[tool("f", {"a": schema, "b": {}})])
     assert json.dumps(calls(response)) == json.dumps([("f", {"a": value, "b": 1})])
 
 
-def test_an_xml_parameter_needs_no_line_break_before_its_end(ask):
-    says = spell_call("xml", "f", {"a": "x", "b": 1, "c": ""}).replace("\n</parameter>", "</parameter>")
+@pytest.mark.parametrize("end", ["</parameter>\n", "\n</parameter>", "\n</parameter>\n\n  "])
+def test_the_white_space_around_an_xml_parameters_end_may_vary(ask, end):
+    says = spell_call("xml", "f", {"a": "x", "b": 1, "c": ""}).replace("\n</parameter>\n", end)
     tools = [tool("f", {"b": {"type": "integer"}}, additionalProperties={"type": "string"})]
     assert calls(ask("xml", says, tools=tools)) == [("f", {"a": "x", "b": 1, "c": ""})]
 
@@ -115,8 +118,13 @@ def test_a_call_as_the_template_writes_it_is_read_and_shown_again(real_template_
             {"tools": CLOCK},
             ("Hm.", "Wait.", [("clock", {})]),
         ),
+        (
+            THOUGHT * 2 + "<|channel|>commentary<|message|>A<|end|><|start|>assistant<|channel|>final<|message|>B",
+            {"tools": CLOCK},
+            ("Hm.\n\nHm.", "A\n\nB", []),
+        ),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_gpt_oss_has_a_channel_for_each_part(ask, says, options, expected):
     response = ask("harmony", says, **options)
@@ -146,6 +154,17 @@ def test_gpt_oss_sees_its_effort_its_thought_and_each_result_under_its_own_tool(
     assert sorted(parts, key=text.index) == parts
     with pytest.raises(InvalidRequestError, match="reasoning_effort"):
         engines("qwen").chat("Hi", reasoning_effort="high")
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"type": "integer", "enum": [1, 2], "default": 1}, {"anyOf": [{"type": "string"}, {"type": "null"}]}],
+    ids=str,
+)
+def test_gpt_oss_is_shown_what_its_template_cannot_show_of_a_schema(real_template_engine, schema):
+    engine = real_template_engine("gpt-oss")
+    assert json.dumps(schema) in engine.tokenizer.decode(engine.encode_chat("Hi", tools=[tool("f", {"a": schema})]))
+    assert "JSON Schema" not in engine.tokenizer.decode(engine.encode_chat("Hi", tools=CLOCK))
 
 
 @pytest.mark.parametrize("form", ["<|python_start|>{}<|python_end|>", "<|python_start|><|python_end|>{}"])

@@ -19,7 +19,8 @@ def test_sizes_from_the_config_equal_those_of_the_loaded_model(cli, tmp_path, mo
     found = report(cli, tiny.write_checkpoint(tmp_path / "m", family, quantization=tiny.FOUR_BITS))
     with mlx_engine.load(tmp_path / "m") as engine:
         assert (found["weight_bytes"], found["quantization"]) == (engine.stats().weight_bytes, "4-bit")
-        assert found["kv_bytes_per_token"] == sum(kind.position_bytes for kind in engine._layout.kinds.values())
+        each = found["kv_bytes_per_token"] + found["state_bytes"]
+        assert each == sum(kind.position_bytes for kind in engine._intake._layout.kinds.values())
         assert engine.max_length - found["context_that_fits"] in (0, 1)
 
 

@@ -74,7 +74,7 @@ def test_two_ranks_serve_the_replies_that_one_process_gives(tmp_path, family, qu
         batch = [engine.complete(p, max_tokens=160, temperature=1, seed=1, logit_bias=NO_EOS) for p in prompts]
         expected = [response.text for response in batch]
         constrained = engine.complete([5], grammar=mlx_engine.Grammar.gbnf(grammar)).text
-        budget = engine._layout.least_size(256)  # a rank's KV is half the size, so two start and one finishes
+        budget = engine._intake._layout.least_size(256)  # a rank's KV is half the size, so two start and one finishes
     with ranks(tmp_path, "serve", "-m", folder, "--port", 0, "--kv-budget", budget) as (leader, follower):
         server = served_by(leader)
         with contextlib.closing(start(server, "/v1/completions", ENDLESS)):

@@ -1,12 +1,15 @@
+import gc
 import json
 
+import mlx.core as mx
 import pytest
 
 import mlx_engine
 from mlx_engine import Grammar, ModelLoadError
 from mlx_engine.grammar import helper
-from mlx_engine.hub import ModelFiles
+from tests import tiny
 from tests.scripted import script
+from tests.stepping import load_stepped, run_to_idle
 
 
 @pytest.mark.parametrize(
@@ -47,19 +50,28 @@ def test_state_that_cannot_rewind_survives_slow_masks_and_tokens_taken_back(chec
         assert response.parsed == 2500
 
 
+@pytest.mark.parametrize("family", ["mamba", "lfm2", "gpt_oss", "llama4", "qwen3_5"])
+def test_snapshots_hold_no_more_memory_than_is_counted(checkpoint, family):
+    engine, worker = load_stepped(checkpoint(family))
+    gc.collect()
+    before = mx.get_active_memory()
+    for seed in range(3):
+        response = engine.complete(tiny.random_ids(200, seed), max_tokens=1)
+        run_to_idle(worker)
+    mx.synchronize()
+    assert response.done
+    assert mx.get_active_memory() - before <= 1.2 * engine.stats().kv_cached_bytes
+
+
 @pytest.mark.real_model
-def test_gpt_2_gives_the_greedy_ids_of_transformers():
+def test_gpt_2_gives_the_greedy_ids_of_transformers(real_folder):
     torch = pytest.importorskip("torch", reason="The comparison with transformers needs torch.")
     from transformers import AutoModelForCausalLM
 
-    try:
-        (files := ModelFiles.locate("openai-community/gpt2")).weights()
-    except ModelLoadError as error:
-        pytest.skip(str(error))
-    with mlx_engine.load(files.folder, dtype="float32") as engine:
+    with mlx_engine.load(folder := real_folder("openai-community/gpt2"), dtype="float32") as engine:
         prompts = [engine.tokenizer.encode(text) for text in ("The capital of France is", "def add(a, b):\n")]
         responses = [engine.complete(prompt, max_tokens=12, temperature=0) for prompt in prompts]
-        model = AutoModelForCausalLM.from_pretrained(files.folder)
+        model = AutoModelForCausalLM.from_pretrained(folder)
         for prompt, response in zip(prompts, responses, strict=True):
             expected = model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)
             assert response.token_ids == expected[0, len(prompt) :].tolist()

@@ -67,9 +67,11 @@ def test_the_context_ends_where_a_window_that_mlx_lm_lacks_would_matter(tmp_path
         ("glm4", {"rope_parameters": YARN}, "rope scaling"),
         ("mixtral", {"rope_parameters": YARN}, "rope scaling"),
         ("jamba", {"num_experts": 4, "num_experts_per_tok": 2}, "experts"),
-        ("minicpm3", {"tie_word_embeddings": True}, "a tied head"),
+        ("minicpm3", {"tie_word_embeddings": True}, "tie_word_embeddings"),
+        ("mamba2", {"n_groups": 2}, "n_groups=2"),
+        ("cohere2", {"layer_types": ["full_attention"] * 4}, "layer_types"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_a_setting_that_mlx_lm_would_misread_is_refused(tmp_path, model_type, changes, reason):
     save(tmp_path, settings_of(model_type) | changes)

@@ -110,7 +110,7 @@ def test_a_draft_model_may_have_other_padding_and_its_kv_is_counted(tmp_path, ro
     run_to_idle(worker)
     assert [len(response.token_ids) for response in responses] == [20, 20]
     assert engine.stats().drafted_tokens > 0
-    assert engine._layout.kinds["full"].position_bytes == 2 * 512
+    assert engine._intake._layout.kinds["full"].position_bytes == 2 * 512
 
 
 def test_a_draft_model_that_cannot_be_used_is_refused(checkpoint, folder):

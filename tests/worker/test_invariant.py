@@ -102,7 +102,9 @@ def test_every_reply_equals_an_uncached_run(
 ):
     loaded, reference = models(family, None if drafts == "off" else drafts)
     limits = Limits(max_running, prefix_cache, lambda position: chunk)
-    engine, worker = restart(loaded, loaded._layout.least_size(budget_tokens), limits, speculate=drafts != "off")
+    engine, worker = restart(
+        loaded, loaded._intake._layout.least_size(budget_tokens), limits, speculate=drafts != "off"
+    )
     monkeypatch.setattr(scheduler, "TURN", turn)
     rng, step = random.Random(seed), worker.step
 

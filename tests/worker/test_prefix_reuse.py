@@ -30,7 +30,7 @@ def test_turn_20_computes_only_its_new_tokens(tmp_path, family):
             messages.append({"role": "assistant", "content": response.text})
             assert response.usage.cached_tokens >= known - 1
             known = response.usage.prompt_tokens + 3
-        assert engine.stats().kv_cached_bytes < 3 * engine._layout.least_size(known)
+        assert engine.stats().kv_cached_bytes < 3 * engine._intake._layout.least_size(known)
     with mlx_engine.load(folder) as cold:
         assert cold.chat(messages[:-1], **digits).text == response.text
 
@@ -72,7 +72,7 @@ def test_a_prefix_shared_by_requests_queued_together_is_computed_once(checkpoint
     run_to_idle(worker)
     cached = [response.usage.cached_tokens for response in responses]
     # Nobody waits for under 16 more tokens, and a snapshot's marks shift the chunks.
-    assert cached == [0, 0, 100, 93 if chunk == 16 and not engine._layout.rewinds else 100, 100]
+    assert cached == [0, 0, 100, 93 if chunk == 16 and not engine._intake._layout.rewinds else 100, 100]
 
 
 def test_a_long_prompt_can_be_resumed_from_its_middle(tmp_path, family):

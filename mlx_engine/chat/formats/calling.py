@@ -1,5 +1,6 @@
 """What every format of tool calls must say, with the answers that suit one whose arguments are JSON."""
 
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
@@ -91,6 +92,12 @@ class Calling(ABC):
 
     def reader(self, tool: Tool, sign: Sign) -> Arguments:
         return JsonArguments()
+
+
+def fully_described(function: dict[str, Any]) -> dict[str, Any]:
+    """For a template that shows only a part of a schema."""
+    schema = json.dumps(function["parameters"], ensure_ascii=False)
+    return {**function, "description": f"{function['description']}\nIts parameters as JSON Schema: {schema}".lstrip()}
 
 
 class JsonArguments:

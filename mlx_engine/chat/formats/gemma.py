@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from mlx_engine.chat.formats.calling import Arguments, Calling, Declarations, Sign
+from mlx_engine.chat.formats.calling import Arguments, Calling, Declarations, Sign, fully_described
 from mlx_engine.chat.messages import Message
 from mlx_engine.chat.repairs import merged
 from mlx_engine.chat.tools import Tool
@@ -32,7 +32,9 @@ class Gemma(Calling):
 
     def adapted(self, messages: list[Message], tools: Declarations) -> tuple[list[Message], Declarations]:
         """Works around what the template would drop or misplace."""
-        return _adapted(messages), [{**tool, "function": _fully_described(tool["function"])} for tool in tools]
+        functions = (tool["function"] for tool in tools)
+        shown = (each if _is_shown_whole(each["parameters"]) else fully_described(each) for each in functions)
+        return _adapted(messages), [{"type": "function", "function": each} for each in shown]
 
     def rules(self, writer: "Writer") -> "Rules":
         from mlx_engine.grammar.schema.rules import Rules  # slow to import
@@ -118,13 +120,6 @@ def _with_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _with_nulls(item) for key, item in value.items()}
     return list(map(_with_nulls, value)) if isinstance(value, list) else _Null() if value is None else value
-
-
-def _fully_described(function: dict[str, Any]) -> dict[str, Any]:
-    if _is_shown_whole(function["parameters"]):
-        return function
-    schema = json.dumps(function["parameters"], ensure_ascii=False)
-    return {**function, "description": f"{function['description']}\nIts parameters as JSON Schema: {schema}".lstrip()}
 
 
 def _is_shown_whole(schema: Any) -> bool:

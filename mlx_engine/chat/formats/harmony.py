@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection
 from itertools import zip_longest
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from mlx_engine.chat.formats.calling import Calling, Sign
+from mlx_engine.chat.formats.calling import Calling, Declarations, Sign, fully_described
 from mlx_engine.chat.messages import Message
 from mlx_engine.chat.tools import Toolbox
 from mlx_engine.grammar.lark import TEXT, literal
@@ -35,6 +35,9 @@ class Harmony(Calling):
             shown, thought = shown + [result] * bool(result), {}
         return shown
 
+    def adapted(self, messages: list[Message], tools: Declarations) -> tuple[list[Message], Declarations]:
+        return messages, [{**tool, "function": _shown(tool["function"])} for tool in tools]
+
     def reply(self, writer: "Writer", toolbox: Toolbox, has_answer: bool, may_think: bool) -> str:
         start, channel, constrain, message, end = map(writer.marker, (START, CHANNEL, CONSTRAIN, MESSAGE, END))
         kind, aside = f'(" "? {constrain} "json" | " json")?', f'{message} {TEXT} {end} {start} "assistant"'
@@ -48,10 +51,38 @@ class Harmony(Calling):
                 for name, rule in writer.arguments(toolbox).items()
                 for to in [self.head.replace("NAME", name)]
             )
-            # What it says before a call is text of the reply, which a schema would bind.
-            lead = "" if has_answer else f'({channel} "commentary" {aside})?'
-            endings.append(f"{lead} ({' | '.join(calls)})")
-        return f'({channel} "analysis" {aside})* ' * may_think + f"({' | '.join(endings)})"
+            endings += calls
+        # Commentary is text of the reply, which a schema would bind.
+        asides = ['"analysis"'] * may_think + ['"commentary"'] * bool(toolbox.callable and not has_answer)
+        return f"({channel} ({' | '.join(asides)}) {aside})* " * bool(asides) + f"({' | '.join(endings)})"
 
     def head_pattern(self, names: list[str], sign: Sign) -> str:
         return r" to=functions\.([\w.-]+)[^{]*" + re.escape(sign(MESSAGE))
+
+
+def _shown(function: dict[str, Any]) -> dict[str, Any]:
+    """The template writes a schema as a TypeScript type. It drops all but the simplest, and trips on defaults."""
+    parameters = function["parameters"]
+    listed = parameters.get("properties", {})
+    simple = {name: schema for name, schema in listed.items() if _is_simple(schema)}
+    if simple == listed and parameters.keys() <= {
+        "type",
+        "properties",
+        "required",
+        "additionalProperties",
+        "title",
+        "$schema",
+    }:
+        return function
+    outline = {
+        "properties": {name: simple.get(name, {}) for name in listed},
+        "required": parameters.get("required", []),
+    }
+    return fully_described(function) | {"parameters": outline}
+
+
+def _is_simple(schema: Any) -> bool:
+    if not isinstance(schema, dict) or schema.get("type") not in ("string", "number", "integer", "boolean"):
+        return False
+    is_text = schema["type"] == "string" and isinstance(schema.get("default", ""), str)
+    return schema.keys() <= {"type", "description", "title", "default", *["enum"] * is_text}

@@ -5,11 +5,14 @@ from typing import Any
 
 from mlx_engine.errors import GrammarError
 from mlx_engine.grammar.lark import TEXT, literal
-from mlx_engine.grammar.schema.numbers import Number
+from mlx_engine.grammar.schema.numbers import Number, as_fraction
 from mlx_engine.grammar.schema.rules import Entry, Rules
 from mlx_engine.grammar.schema.shapes import Array, Constant, Object, Option, Shape, Text
 
-END = "</parameter>\n<"
+# A value ends only where the next tag of the call starts, so a string may hold "</parameter>". Whichever tag that is,
+# a key then means another argument, and ">" the end.
+NEXT_TAG = r"[ \t\n]{0,8}<(parameter=|\/function)"
+END = r"<\/parameter>" + NEXT_TAG
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as the template writes them in earlier calls
 
 
@@ -20,18 +23,19 @@ class ParameterRules(Rules):
         super().__init__(prefix, keeps_order=False)
         self._comma, self._json = "", Rules(f"{prefix}_json", keeps_order=False)
         self._json.lines = self.lines
-        self._end = self._terminal(f'"\\n"? {literal(END)}')
+        self._end = self._terminal(rf"/\n?{END}/")
 
     def add(self, root: Shape) -> str:
-        return self._rule(" | ".join(self._arguments(_as_object(option)) for option in root.options))
+        options = " | ".join(self._arguments(_as_object(option)) for option in root.options)
+        return self._rule(f"/{NEXT_TAG}/ ({options})")
 
     def _arguments(self, shape: Object) -> str:
-        if unwritable := [key for key in shape.members if "\n" in key]:
-            raise GrammarError(f"This model cannot write the key {unwritable[0]!r}. Use one without a line break.")
-        tags = {key: literal(f"parameter={key}>\n") for key in shape.members}
+        if unwritable := [key for key in shape.members if "\n" in key or key[:1] in ("", ">")]:
+            raise GrammarError(f"This model cannot write the key {unwritable[0]!r}. Rename it.")
+        tags = {key: literal(f"{key}>\n") for key in shape.members}
         listed = ((key, value) for key, value in shape.members.items() if value.options)
         entries = [Entry(f"{tags[key]} {self._value(value)}", key in shape.required) for key, value in listed]
-        free = r"/parameter=[^\n]*>\n/" + f" & ~({' | '.join(tags.values())})" * bool(tags)
+        free = r"/[^>\n][^\n]*>\n/" + f" & ~({' | '.join(tags.values())})" * bool(tags)
         values = [self._value(value) for key, value in shape.others if key.options and value.options]
         other = self._rule(f"{self._terminal(free)} ({' | '.join(values)})") if values else None
         return self._entries(entries, other, shape.least, shape.most)
@@ -53,7 +57,7 @@ class ParameterRules(Rules):
 
     def _up_to_end(self, text: str) -> str:
         if (key := ("lazy", text)) not in self._names:
-            self.lines.append(f"{self._name(key)}[lazy]: {text} {literal(END)}")
+            self.lines.append(f"{self._name(key)}[lazy]: {text} /{END}/")
         return self._names[key]
 
 
@@ -93,5 +97,10 @@ def _has_type_of(value: Any, option: Option) -> bool:
     if isinstance(option, Constant):
         return bool(option.value == value) and isinstance(option.value, bool) == isinstance(value, bool)
     if isinstance(option, Number):
-        return type(value) is int or (type(value) is float and option.floats is not None)
+        low, high = (option.floats or (1, 0)) if type(value) is float else option.integers
+        return (
+            type(value) in (int, float)
+            and low <= value <= high
+            and not (option.step and as_fraction(value) % option.step)
+        )
     return isinstance(value, list if isinstance(option, Array) else dict) and not isinstance(option, Text)

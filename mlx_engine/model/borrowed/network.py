@@ -48,7 +48,7 @@ class BorrowedNetwork:
     def move(self, moves: Moves) -> None:
         make_moves(moves, self.states)
 
-    def forward(self, tokens: mx.array, spans: Sequence[Span]) -> Outputs | None:
+    def forward(self, tokens: mx.array, spans: Sequence[Span], images: mx.array | None = None) -> Outputs | None:
         outputs, first = [], 0
         for span in spans:
             count = span.end - span.start
@@ -81,8 +81,10 @@ class BorrowedNetwork:
 
 
 def _trimmed(layer: Any) -> Any:
-    """A window's cache holds a whole chunk of the prompt until its next use, which the budget does not count."""
-    if isinstance(layer, caches.ChunkedKVCache) and layer.offset - layer.start_position > layer.chunk_size + 1:
+    """These caches keep a whole chunk of the prompt alive until their next use, which the budget does not count."""
+    if isinstance(layer, caches.ArraysCache):
+        layer.cache = [None if array is None else mx.contiguous(array) for array in layer.cache]
+    elif isinstance(layer, caches.ChunkedKVCache) and layer.offset - layer.start_position > layer.chunk_size + 1:
         layer.maybe_trim_front()
         layer.keys, layer.values = mx.contiguous(layer.keys), mx.contiguous(layer.values)
     elif isinstance(layer, caches.RotatingKVCache) and layer.size() and layer.keys.shape[2] > layer.max_size:

@@ -90,6 +90,8 @@ def _repair_ropes(checkpoint: Checkpoint, model: Any) -> None:
             module.mscale = rope.get("attention_factor") or module.mscale
             module._freqs = _yarn_periods(module.dims, rope) if rope.get("truncate") is False else module._freqs
         elif isinstance(module, rope_utils.SuScaledRoPE):
+            if rope.get("factor") and not rope.get("long_mscale"):
+                module._scale = math.sqrt(1 + math.log(max(1, rope["factor"]), original_context(architecture.text)))
             module._scale = (is_short and rope.get("short_mscale")) or rope.get("attention_factor") or module._scale
             if is_short:
                 module._freqs *= mx.array(rope["short_factor"]) / mx.array(rope["long_factor"])

@@ -1,0 +1,135 @@
+"""Checks what a caller asks against one model, and makes its prompt. All of it runs on the caller's thread."""
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any
+
+from mlx_engine.chat.messages import text_size
+from mlx_engine.chat.prompt import Conversation, Rendered
+from mlx_engine.chat.tokenizer import Tokenizer
+from mlx_engine.errors import ContextLengthError, InvalidRequestError, MemoryBudgetError, UnmappedTokenError
+from mlx_engine.model.checkpoint import Checkpoint
+from mlx_engine.request import OPTION_NAMES, Options, PlacedTile, Prompt, check_text_size
+from mlx_engine.stats import format_size
+from mlx_engine.worker.ledger import Account
+
+if TYPE_CHECKING:
+    from mlx_engine.images.sight import Sight, Tile
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    family: str
+    rows: int  # of the embedding, which need not equal the tokenizer's size
+    context_length: int
+    eos_ids: frozenset[int]
+    defaults: Mapping[str, Any]  # the sampling options that the model declares
+    suppressed_ids: frozenset[int]  # tokens that it never writes
+    is_borrowed: bool  # whether mlx-lm's own model runs it, in place of our decoder
+    lacks: tuple[str, ...]  # of "a shared pass", "drafts" and "ranks"
+    sees_images: bool
+
+
+class Intake:
+    def __init__(
+        self, model: ModelInfo, checkpoint: Checkpoint, tokenizer: Tokenizer, account: Account, finds_branches: bool
+    ) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self._checkpoint, self._account, self._finds_branches = checkpoint, account, finds_branches
+        self._layout = account.needs.layout
+        self._longest = lru_cache(maxsize=1)(partial(self._layout.longest, limit=model.context_length - 1))
+
+    @property
+    def max_length(self) -> int:
+        return 1 + self._longest(self._account.budget)
+
+    def options(self, asked: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
+        if unknown := asked.keys() - OPTION_NAMES:
+            raise TypeError(f"There is no option {min(unknown)!r}. The sampling options are {', '.join(OPTION_NAMES)}.")
+        options = Options.checked(asked, defaults)
+        self._check_rows([self.tokenizer.vocabulary.check(token) for token in options.logit_bias])
+        if raised := [token for token in self.model.suppressed_ids if options.logit_bias.get(token, 0) > 0]:
+            raise InvalidRequestError(f"logit_bias raises the id {raised[0]}, which this model never writes.")
+        return options
+
+    def chat_prompt(self, conversation: Conversation, must_fit: bool = True) -> tuple[Prompt, Rendered]:
+        check_text_size(text_size(conversation.messages), self.model.context_length)
+        pictures = conversation.pictures
+        sight = self._sight if pictures else None
+        prompter = self.tokenizer.prompter_for(conversation)
+        rendered = prompter.render(conversation, trims_at_images=bool(sight and sight.trims_text))
+        if must_fit:
+            self._check_text(rendered.text)
+        seen = {mark: sight.look(picture) for mark, picture in pictures.items()} if sight else {}
+        texts = {mark: each.text for mark, each in seen.items()}
+        prompt = prompter.encode(rendered, conversation.messages, self._finds_branches, texts)
+        if sight:
+            tiles = [tile for mark in rendered.image_marks for tile in seen[mark].tiles]
+            prompt = replace(prompt, tiles=tuple(_placed(prompt.ids, tiles, sight)))
+        return self.checked(prompt) if must_fit else prompt, rendered
+
+    def raw_prompt(self, prompt: str | Sequence[int]) -> Prompt:
+        if isinstance(prompt, str):
+            check_text_size(len(prompt.encode(errors="replace")), self.model.context_length)
+            self._check_text(self.tokenizer.aliases.apply(prompt))
+            return self.checked(Prompt(self.tokenizer.encode_raw(prompt) if prompt else []))
+        if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | bytearray | Mapping):
+            raise InvalidRequestError(f"The prompt must be text or a list of ids, not {reprlib.repr(prompt)}.")
+        if isinstance(prompt, Sized):
+            self._check_length(len(prompt))
+        return self.checked(Prompt([self.tokenizer.vocabulary.check(token) for token in prompt]))
+
+    def checked(self, prompt: Prompt) -> Prompt:
+        self._check_length(len(prompt.ids), prompt.widest_tile)
+        self._check_rows(prompt.ids)
+        return prompt
+
+    @cached_property
+    def _sight(self) -> "Sight":
+        if not self.model.sees_images:
+            raise InvalidRequestError(
+                f"{self.model.name} takes only text. For images, use Gemma 3 from 4B up, Gemma 4 or SmolVLM, in a "
+                "checkpoint that has its vision tower."
+            )
+        from mlx_engine.images.sight import SIGHTS  # it brings in Pillow
+
+        config = self._checkpoint.architecture.raw
+        return SIGHTS[config["model_type"]](config, self._checkpoint.image_processor(), self.tokenizer)
+
+    def _check_length(self, length: int, chunk: int = 1) -> None:
+        if length == 0:
+            raise InvalidRequestError("The prompt is empty. Give some text or at least one id.")
+        if length >= self.model.context_length:
+            raise ContextLengthError(
+                f"The prompt has {length} tokens, which leaves no room for a reply in a context of "
+                f"{self.model.context_length}. Shorten it."
+            )
+        if (needed := self._layout.least_size(length, chunk)) > (budget := self._account.budget):
+            raise MemoryBudgetError(
+                f"The prompt's {length} tokens need {needed} bytes ({format_size(needed)}) of KV, and the "
+                f"budget is {budget} bytes ({format_size(budget)}). Shorten it{self._account.advice(needed)}."
+            )
+
+    def _check_text(self, text: str) -> None:
+        if self.tokenizer.exceeds(text, self.model.context_length):
+            raise ContextLengthError(
+                f"The prompt has more tokens than a context of {self.model.context_length} holds. Shorten it."
+            )
+
+    def _check_rows(self, ids: Sequence[int]) -> None:
+        # An embedding look-up out of range gives garbage, not an error.
+        if ids and (highest := max(ids)) >= self.model.rows:
+            raise UnmappedTokenError(
+                f"The id {highest} ({self.tokenizer.id_to_token(highest)}) is past the model's "
+                f"{self.model.rows} rows. Leave that token out."
+            )
+
+
+def _placed(ids: Sequence[int], tiles: list["Tile"], sight: "Sight") -> Iterable[PlacedTile]:
+    end, (scale, shift) = 0, sight.scale_and_shift
+    for tile in tiles:
+        start = ids.index(sight.token_id, end)
+        yield PlacedTile(start, end := start + tile.tokens, tile.digest, tile.pixels, scale, shift)
