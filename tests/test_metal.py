@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 import pytest
+from PIL import Image
 
 import mlx_engine
 from mlx_engine.hub import ModelFiles
@@ -40,3 +41,10 @@ def test_a_schema_and_a_prefix_past_the_window(real):
     schema = {"type": "integer", "minimum": 0, "maximum": 99}
     response = real.chat([system, {"role": "user", "content": "What is the code?"}], schema=schema, temperature=0)
     assert (response.parsed, response.usage.cached_tokens > 1000) == (42, True)
+
+
+def test_gemma_names_a_colour_and_reuses_the_image():
+    with mlx_engine.load("mlx-community/gemma-3-4b-it-qat-4bit", context_length=1024) as engine:
+        asked = {"images": [Image.new("RGB", (640, 480), "red")], "temperature": 0, "max_tokens": 20}
+        assert "red" in engine.chat("What colour is this? One word.", **asked).text.lower()
+        assert engine.chat("Is it bright?", **asked).usage.cached_tokens > 256

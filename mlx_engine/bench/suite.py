@@ -4,7 +4,7 @@ import platform
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 
-from mlx_engine.bench import batched, constrained, drafts, families, overheads, prefixes, single
+from mlx_engine.bench import batched, constrained, drafts, families, images, overheads, prefixes, single
 from mlx_engine.bench.contest import Arena
 from mlx_engine.bench.results import Result
 
@@ -26,6 +26,7 @@ FULL: Groups = {
     "long-beside-short": batched.long_beside_short,
     "recurrent": families.recurrent,
     "borrowed": families.borrowed,
+    "image": images.first_token,
     "prefix": prefixes.second_question,
     "startup": overheads.startup,
     "masks": constrained.masks,

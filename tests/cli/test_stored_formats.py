@@ -12,11 +12,12 @@ from tests.conftest import SMOL
 STORED = Path(__file__).parent / "stored"
 
 
-def test_a_saved_chat_opens_whole(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_saved_chat_opens_whole(tmp_path, version):
     conversation = Conversation(None)
-    conversation.load(STORED / "saved-chat-1.json")
+    conversation.load(STORED / f"saved-chat-{version}.json")
     conversation.save(tmp_path / "again.json")
-    assert (tmp_path / "again.json").read_bytes() == (STORED / "saved-chat-1.json").read_bytes()
+    assert (tmp_path / "again.json").read_bytes() == (STORED / f"saved-chat-{version}.json").read_bytes()
 
 
 @pytest.mark.real_model

@@ -3,9 +3,8 @@
 from typing import Any, ClassVar
 
 import mlx.core as mx
-from mlx import nn
 
-from mlx_engine.model.vision.tower import Steps, Tower, attend, squares
+from mlx_engine.model.vision.tower import Steps, Tower, attend, gelu, squares
 
 _COMMON = {"patch_size": 16, "pooling_kernel_size": 3, "rms_norm_eps": 1e-6}
 
@@ -39,9 +38,7 @@ class Gemma4Tower(Tower):
         attended = self._clipped(f"{attention}.o_proj", attend(queries, keys, self._normed(None, values), 1.0))
         x = x + self._normed(f"{name}.post_attention_layernorm", attended)
         normed = self._normed(f"{name}.pre_feedforward_layernorm", x)
-        wide = nn.gelu_approx(self._clipped(f"{name}.mlp.gate_proj", normed)) * self._clipped(
-            f"{name}.mlp.up_proj", normed
-        )
+        wide = gelu(self._clipped(f"{name}.mlp.gate_proj", normed)) * self._clipped(f"{name}.mlp.up_proj", normed)
         return x + self._normed(f"{name}.post_feedforward_layernorm", self._clipped(f"{name}.mlp.down_proj", wide))
 
     def _rotated(self, x: mx.array, axes: tuple[mx.array, mx.array]) -> mx.array:

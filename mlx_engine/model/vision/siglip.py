@@ -5,9 +5,8 @@ from abc import abstractmethod
 from typing import Any, ClassVar
 
 import mlx.core as mx
-from mlx import nn
 
-from mlx_engine.model.vision.tower import Steps, Tower, attend, squares
+from mlx_engine.model.vision.tower import Steps, Tower, attend, gelu, squares
 
 
 class Siglip(Tower):
@@ -32,7 +31,7 @@ class Siglip(Tower):
         )
         x = x + self.linear(f"{name}.self_attn.out_proj", attend(queries, keys, values, queries.shape[2] ** -0.5))
         wide = self.linear(f"{name}.mlp.fc1", self.layer_norm(f"{name}.layer_norm2", x, epsilon))
-        return x + self.linear(f"{name}.mlp.fc2", nn.gelu_approx(wide))
+        return x + self.linear(f"{name}.mlp.fc2", gelu(wide))
 
     @abstractmethod
     def _project(self, grid: mx.array) -> mx.array: ...

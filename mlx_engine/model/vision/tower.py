@@ -1,8 +1,10 @@
 """What the towers share. They read their weights by name, whoever saved them, and stop after each layer."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Generator
+from functools import partial
 from typing import Any, ClassVar
 
 import mlx.core as mx
@@ -79,6 +81,12 @@ class Tower(ABC):
 
     def layer_norm(self, name: str, x: mx.array, epsilon: float) -> mx.array:
         return mx.fast.layer_norm(x, self.get(f"{name}.weight"), self.get(f"{name}.bias"), epsilon)
+
+
+@partial(mx.compile, shapeless=True)
+def gelu(x: mx.array) -> mx.array:
+    """The tanh form, written with a sigmoid, which the CPU computes faster."""
+    return x * mx.sigmoid((8 / math.pi) ** 0.5 * (x + 0.044715 * x * x * x))
 
 
 def squares(x: mx.array, side: int) -> mx.array:
