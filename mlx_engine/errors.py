@@ -12,6 +12,12 @@ class ModelLoadError(EngineError):
     """A model or tokenizer cannot be found, read or run on this machine."""
 
 
+class NoRoomError(ModelLoadError):
+    """A model does not fit in the memory that is left."""
+
+    can_ever_fit = False  # were it the only one
+
+
 class VocabularyMismatchError(ModelLoadError):
     """The tokenizer does not belong to the weights."""
 
@@ -28,11 +34,18 @@ class LossyEncodingError(InvalidRequestError):
     """The vocabulary cannot represent a character of the text."""
 
 
-class ContextLengthError(InvalidRequestError):
+class _TooLong(EngineError):
+    def __init__(self, message: str, limit: int | None = None, tokens: int | None = None) -> None:
+        """`limit` is on a prompt and its reply together, and `tokens` are the prompt's, where those are known."""
+        super().__init__(message)
+        self.limit, self.tokens = limit, tokens
+
+
+class ContextLengthError(InvalidRequestError, _TooLong):
     """The prompt leaves no room for a reply in the context."""
 
 
-class MemoryBudgetError(EngineError):
+class MemoryBudgetError(_TooLong):
     """The work can never fit in the KV budget."""
 
 

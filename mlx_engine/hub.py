@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
+from huggingface_hub import constants, get_cached_repo_tree, snapshot_download, try_to_load_from_cache
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import get_cached_repo_tree, snapshot_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 
 from mlx_engine.errors import ModelLoadError, one_line
@@ -49,6 +49,8 @@ class ModelFiles:
         needs: str = "config.json",
         downloads_file: bool = True,
     ) -> Self:
+        if isinstance(source, cls):
+            return source
         name = os.fspath(source)
         # os.path, because Path raises on an unknown user or an over-long name.
         path = Path(os.path.expanduser(name))  # noqa: PTH111
@@ -138,6 +140,27 @@ class ModelFiles:
             return ModelLoadError(f"{self.folder / filename} is {kind}")
         cure = f"Run `hf download {self.name} --force-download`" if self.from_hub else "Download it again"
         return ModelLoadError(f"{self.folder / filename} is truncated or damaged ({one_line(cause)}). {cure}.")
+
+
+def is_hub_id(name: str) -> bool:
+    return len(name) < 200 and bool(_HUB_ID.fullmatch(name))
+
+
+def cached(repo: str) -> ModelFiles | None:
+    """A model that the local Hub cache holds whole. Nothing is fetched for it, now or later."""
+    root = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    main = [root / "snapshots" / ref.read_text().strip() for ref in root.glob("refs/main")]
+    folders = main or sorted(root.glob("snapshots/*"), key=os.path.getmtime)[-1:]
+    found = (ModelFiles(repo, folder) for folder in folders if (folder / "config.json").exists())
+    return next((files for files in found if files.has_weights), None)
+
+
+def cached_models() -> list[ModelFiles]:
+    names = (
+        path.name.removeprefix("models--").replace("--", "/", 1)
+        for path in Path(constants.HF_HUB_CACHE).glob("models--*")
+    )
+    return [files for name in sorted(names, key=str.lower) if (files := cached(name))]
 
 
 def foreign_format(path: Path) -> str | None:

@@ -105,18 +105,23 @@ class Intake:
         if length >= self.model.context_length:
             raise ContextLengthError(
                 f"The prompt has {length} tokens, which leaves no room for a reply in a context of "
-                f"{self.model.context_length}. Shorten it."
+                f"{self.model.context_length}. Shorten it.",
+                self.model.context_length,
+                length,
             )
         if (needed := self._layout.least_size(length, chunk)) > (budget := self._account.budget):
             raise MemoryBudgetError(
                 f"The prompt's {length} tokens need {needed} bytes ({format_size(needed)}) of KV, and the "
-                f"budget is {budget} bytes ({format_size(budget)}). Shorten it{self._account.advice(needed)}."
+                f"budget is {budget} bytes ({format_size(budget)}). Shorten it{self._account.advice(needed)}.",
+                self.max_length,
+                length,
             )
 
     def _check_text(self, text: str) -> None:
         if self.tokenizer.exceeds(text, self.model.context_length):
             raise ContextLengthError(
-                f"The prompt has more tokens than a context of {self.model.context_length} holds. Shorten it."
+                f"The prompt has more tokens than a context of {self.model.context_length} holds. Shorten it.",
+                self.model.context_length,
             )
 
     def _check_rows(self, ids: Sequence[int]) -> None:

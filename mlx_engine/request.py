@@ -36,7 +36,8 @@ def check_text_size(size: int, context_length: int) -> None:
     if size > (limit := longest_text(context_length)):
         raise ContextLengthError(
             f"The text has {size:,} bytes, over the limit of {limit:,} for a context of {context_length} tokens. "
-            "Shorten it."
+            "Shorten it.",
+            context_length,
         )
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from mlx_engine.errors import InvalidRequestError
 from mlx_engine.request import check_number
@@ -52,6 +52,11 @@ class Settings:
             raise InvalidRequestError("A prefix_budget is only for cached prefixes. Drop it, or prefix_cache=False.")
         if self.draft_model is not None and not self.speculate:
             raise InvalidRequestError("A draft_model is used only to speculate. Drop it, or speculate=False.")
+
+    def for_another(self, model: Any) -> Self:
+        """Only the settings that are about the machine carry over."""
+        names = ("dtype", "kv_budget", "prefix_budget", "max_running", "prefix_cache", "speculate", "wire_memory")
+        return type(self)(model, **{name: getattr(self, name) for name in names})
 
     @property
     def kv_bytes(self) -> int | None:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from mlx_engine.bench.agent import PROTOCOLS, recomputed_share
 from mlx_engine.bench.prompts import HOUSE_RULES, PROSE
 from mlx_engine.errors import EngineError, InvalidRequestError, one_line
 
@@ -29,7 +30,8 @@ class Visit:
 def load_server(url: str, model: str, api_key: str | None, requests: int) -> dict[str, Any]:
     if not url.startswith(("http://", "https://")):
         raise InvalidRequestError(f"--url must start with http:// or https://, not {url!r}.")
-    endpoint = url.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
+    base = url.rstrip("/").removesuffix("/v1")
+    endpoint = f"{base}/v1/chat/completions"
 
     def visit(system: str, question: str) -> Visit | str:
         try:
@@ -58,6 +60,7 @@ def load_server(url: str, model: str, api_key: str | None, requests: int) -> dic
         "p95_latency_seconds": latencies[-(len(latencies) // 20) - 1] if visits else None,
         "finish_reasons": dict(Counter(each.finish_reason for each in visits)),
         "failures": dict(Counter(outcome for outcome in outcomes if isinstance(outcome, str))),
+        **{f"agent_recomputed_{name}": recomputed_share(base, name, model, api_key) for name in PROTOCOLS},
     }
 
 

@@ -33,6 +33,10 @@ class Writer:
         self._no_logprobs = None if options.logprobs is None else ()
         self.token_count = 0
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.stopped
+
     def add(self, token: int, logprobs: list[tuple[int, float]] | None) -> bool:
         """True if the token completed a stop string."""
         self.token_count += 1
@@ -40,7 +44,7 @@ class Writer:
         entry = (self._describe(logprobs),) if logprobs else None
         calls = tuple(pieces.calls), tuple(pieces.deltas)
         self._channel.send(Chunk(pieces.text, (token,), entry, pieces.reasoning, *calls))
-        return self._stops.stopped
+        return bool(self.stop_string)
 
     def close(self, reason: FinishReason) -> FinishReason:
         """Sends what was held back, and raises if a reply that looks whole does not meet its constraint."""

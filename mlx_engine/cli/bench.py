@@ -9,6 +9,7 @@ from typing import Any
 
 import typer
 
+from mlx_engine.bench.agent import MOST_RECOMPUTED
 from mlx_engine.bench.contest import Arena
 from mlx_engine.bench.load import load_server
 from mlx_engine.bench.shapes import SHAPES
@@ -48,13 +49,18 @@ def run(only: list[str], full: bool, as_json: bool, *, shape: str | None, repeat
 
 def run_against(url: str, model: str, api_key: str | None, requests: int, as_json: bool) -> None:
     figures = load_server(url, model, api_key, requests)
-    lines = (
-        f"{name.replace('_', ' ')}: {value:.2f}" if isinstance(value, float) else f"{name.replace('_', ' ')}: {value}"
-        for name, value in figures.items()
-    )
+    lines = (f"{name.replace('_', ' ')}: {_figure(name, value)}" for name, value in figures.items())
     print(json.dumps(figures, indent=2) if as_json else printable("\n".join(lines)))
     if figures["failures"]:
         raise typer.Exit(1)
+
+
+def _figure(name: str, value: Any) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    if name.startswith("agent"):
+        return f"{value:.1%} (< {MOST_RECOMPUTED:.0%} {'met' if value < MOST_RECOMPUTED else 'MISSED'})"
+    return f"{value:.2f}"
 
 
 def _cells(row: dict[str, Any]) -> list[str]:

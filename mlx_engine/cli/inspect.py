@@ -1,18 +1,17 @@
 """`mlx-engine inspect` and `mlx-engine models`: what a model is, before it runs."""
 
+import contextlib
 import json
 import unicodedata
 from dataclasses import asdict
 from typing import Any
 
 import typer
-from huggingface_hub import constants, scan_cache_dir
-from huggingface_hub.errors import CacheNotFound
 
 from mlx_engine.chat.tokenizer import Tokenizer
 from mlx_engine.cli.terminal import note, print_table
 from mlx_engine.errors import EngineError, InvalidRequestError, VocabularyMismatchError
-from mlx_engine.hub import ModelFiles
+from mlx_engine.hub import ModelFiles, cached_models
 from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.model.device import Device
 from mlx_engine.model.footprint import measure
@@ -68,32 +67,14 @@ def inspect_model(
 
 
 def list_models(as_json: bool) -> None:
-    try:
-        repos = [
-            repo
-            for repo in scan_cache_dir(constants.HF_HUB_CACHE).repos
-            if repo.repo_type == "model" and repo.revisions
-        ]
-    except CacheNotFound:
-        repos = []
-    device, found = Device.detect(), []
-    for repo in sorted(repos, key=lambda repo: repo.repo_id.lower()):
-        revision = repo.refs.get("main") or max(repo.revisions, key=lambda revision: revision.last_modified)
-        files = ModelFiles(repo.repo_id, revision.snapshot_path)
-        try:
+    device = Device.detect()
+    found: list[dict[str, Any]] = []
+    for files in cached_models():
+        with contextlib.suppress(EngineError):  # the cache holds every kind of model
             checkpoint = Checkpoint.of(files)
-            if files.has_weights:
-                footprint = asdict(measure(checkpoint, device))
-                found.append(
-                    {
-                        "model": repo.repo_id,
-                        "family": checkpoint.architecture.family,
-                        "disk_bytes": revision.size_on_disk,
-                        **footprint,
-                    }
-                )
-        except EngineError:
-            continue  # the cache holds every kind of model
+            size = sum(path.stat().st_size for path in files.folder.rglob("*") if path.is_file())
+            own = {"model": files.name, "family": checkpoint.architecture.family, "disk_bytes": size}
+            found.append(own | asdict(measure(checkpoint, device)))
     if as_json:
         print(json.dumps(found))
     elif found:

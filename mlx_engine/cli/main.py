@@ -104,13 +104,14 @@ def serve(
     api_key: Annotated[str | None, Option(envvar="MLX_ENGINE_API_KEY", help="Callers must send it.")] = None,
     allow_origin: Annotated[list[str] | None, Option(help="A web origin that may call. May be repeated.")] = None,
     max_queue: Annotated[int, Option(min=1, help="Replies in flight before callers get 429.")] = 256,
+    pin: Annotated[bool, Option("--pin", help="Answer every request with this model, and load no other.")] = False,
     sampling: SamplingFlags,
 ) -> None:
-    """Serve the OpenAI API. The sampling flags are defaults for requests that leave them out."""
+    """Serve OpenAI's and Anthropic's APIs. The sampling flags are defaults for requests that leave them out."""
     from mlx_engine.cli.serve import run
 
     with leading():
-        run(loading, sampling.options(), host, port, api_key, allow_origin or [], max_queue)
+        run(loading, sampling.options(), host, port, api_key, allow_origin or [], max_queue, pin)
 
 
 @app.command(cls=StrictCommand)

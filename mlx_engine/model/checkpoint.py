@@ -57,6 +57,8 @@ class Checkpoint:
 
     def fetch_weights(self) -> None:
         """Downloads them if need be, and checks that they are whole."""
+        if self.sees_images and not self.files.has_weights:
+            self.files.fetch(_PROCESSOR_FILES)  # now, since the first image may come when there is no network
         _ = self.has_head
 
     @cached_property

@@ -72,3 +72,4 @@ class Outcome:
     finish_reason: FinishReason
     usage: Usage
     timings: Timings
+    stop_string: str | None = None

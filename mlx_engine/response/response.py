@@ -123,6 +123,11 @@ class Response:
         return self._outcome().finish_reason
 
     @property
+    def stop_string(self) -> str | None:
+        """The one that ended the reply, if one did."""
+        return self._outcome().stop_string
+
+    @property
     def usage(self) -> Usage:
         return self._outcome().usage
 

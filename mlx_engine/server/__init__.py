@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server: a thin layer over Engine."""
+"""The HTTP server. `exchange` answers every generating request; each protocol's folder only translates."""

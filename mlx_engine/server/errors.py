@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in OpenAI's shape and in Anthropic's."""
 
 import json
 from typing import Any
@@ -6,8 +6,13 @@ from typing import Any
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
+from starlette.types import Scope
 
 from mlx_engine.errors import ContextLengthError, EngineError, GrammarError, InvalidRequestError, MemoryBudgetError
+from mlx_engine.server.log import entry_of
+
+_ANTHROPICS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
+_ANTHROPICS |= {429: "rate_limit_error", 500: "api_error", 503: "overloaded_error"}
 
 
 class AsciiJSON(JSONResponse):
@@ -22,19 +27,37 @@ class ApiError(Exception):
         super().__init__(message)
         kinds = {401: "authentication_error", 429: "rate_limit_error"}
         kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
-        self.status = status
+        self.status, self.code = status, code
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.anthropics_message = message
 
-    def response(self) -> AsciiJSON:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
-        return AsciiJSON(self.body, self.status, headers)
+    @property
+    def anthropics_body(self) -> dict[str, Any]:
+        kind = _ANTHROPICS.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.anthropics_message}}
+
+    def response(self, scope: Scope) -> AsciiJSON:
+        entry_of(scope).reason = str(self)
+        is_anthropics = scope["path"].startswith("/v1/messages") or b"anthropic-version" in dict(scope["headers"])
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+        return AsciiJSON(self.anthropics_body if is_anthropics else self.body, self.status, headers.get(self.status))
+
+
+def _overflow(error: ContextLengthError | MemoryBudgetError) -> ApiError:
+    """In the words by which clients know to shorten a conversation."""
+    limit, tokens = error.limit, error.tokens
+    start = f"This model's maximum context length is {limit} tokens. " if limit else ""
+    overflow = ApiError(400, f"{start}{error}", "context_length_exceeded")
+    sizes = f": {tokens} tokens > {limit - 1} maximum" if limit and tokens else ""
+    overflow.anthropics_message = f"prompt is too long{sizes}. {error}"
+    return overflow
 
 
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ContextLengthError | MemoryBudgetError):
-        return ApiError(400, str(error), "context_length_exceeded")
+        return _overflow(error)
     if isinstance(error, InvalidRequestError | GrammarError):
         return ApiError(400, str(error))
     if isinstance(error, HTTPException):

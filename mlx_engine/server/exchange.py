@@ -1,59 +1,75 @@
-"""Answers one generating request, from its place in the queue to its last byte. A disconnect cancels it."""
+"""Answers one generating request in any protocol, from its place in the queue to its last byte."""
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
 from starlette.responses import Response as HttpResponse
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from mlx_engine.engine import Engine
 from mlx_engine.errors import EngineError
 from mlx_engine.response.chunks import Chunk
 from mlx_engine.response.response import Response
-from mlx_engine.server.errors import ApiError, AsciiJSON
+from mlx_engine.server.errors import ApiError, AsciiJSON, as_api_error
+from mlx_engine.server.library import Library
+from mlx_engine.server.log import entry_of
 from mlx_engine.server.metrics import Metrics
-from mlx_engine.server.requests import ChatRequest, CompletionRequest
-from mlx_engine.server.shapes import ChatShapes, CompletionShapes, Json
+from mlx_engine.server.protocol import Call, Context, Events, Generating
+from mlx_engine.server.responses.store import Store
 
 STALL_SECONDS = 60  # after which a reader that takes nothing is dropped
+QUIET_SECONDS = 3  # after which a stream gets a keep-alive
+_AGENTS = re.compile("codex|claude-cli|opencode", re.IGNORECASE)
 
 
 class Service:
     """What requests share. A reply counts as in flight until it is sent, so unread ones cannot pile up."""
 
-    def __init__(self, engine: Engine, max_queue: int, defaults: Mapping[str, Any]) -> None:
-        self.engine, self.max_queue, self.defaults = engine, max_queue, defaults
-        self.metrics = Metrics(engine)
+    def __init__(self, library: Library, max_queue: int, defaults: Mapping[str, Any]) -> None:
+        self.library, self.max_queue, self._defaults = library, max_queue, defaults
+        self.metrics, self.store = Metrics(library), Store()
         self.in_flight = 0
+
+    def context(self, scope: Scope, model: str) -> Context:
+        entry, agent = entry_of(scope), Headers(scope=scope).get("user-agent", "")
+        entry.model = self.library.resolve(model)
+        return Context(entry.model, self.store, bool(_AGENTS.search(agent)), entry.left_out)
+
+    def defaults(self, model: str) -> Mapping[str, Any]:
+        """Token ids mean something only to the model that they were given for."""
+        return {name: v for name, v in self._defaults.items() if name != "logit_bias" or model == self.library.default}
+
+    def admit(self, count: int, undo: ExitStack) -> None:
+        if self.in_flight + count > self.max_queue:
+            raise ApiError(429, f"The queue is at its limit of {self.max_queue} replies. Try again shortly.")
+        self.in_flight += count
+        undo.callback(lambda: setattr(self, "in_flight", self.in_flight - count))
 
 
 class Exchange(HttpResponse):
-    def __init__(self, service: Service, request: ChatRequest | CompletionRequest) -> None:
+    """A disconnect cancels it."""
+
+    def __init__(self, service: Service, request: Generating) -> None:
         super().__init__()
         self._service, self._request = service, request
-        self._shapes = (ChatShapes if isinstance(request, ChatRequest) else CompletionShapes)(service.engine.model.name)
         self._responses: list[Response] = []
         self._arrived = time.perf_counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self._service
-        # Encoding and compiling take time, so they stay off the event loop.
-        starts = await run_in_threadpool(self._request.starts, service.engine, service.defaults)
-        if len(starts) > service.max_queue:  # waiting would not help
-            raise ApiError(400, f"{len(starts)} choices are over this server's limit of {service.max_queue}.")
-        if service.in_flight + len(starts) > service.max_queue:
-            raise ApiError(429, f"The queue is at its limit of {service.max_queue} replies. Try again shortly.")
-        service.in_flight += len(starts)
-        try:
-            for start in starts:
-                self._responses.append(await run_in_threadpool(start))
+        self._entry = entry_of(scope)
+        # Whatever takes time stays off the event loop.
+        call = await run_in_threadpool(lambda: self._request.call(self._service.context(scope, self._request.model)))
+        with ExitStack() as undo:
+            self._service.admit(1, undo)
+            starting = asyncio.create_task(self._start(call, undo))
             answering = asyncio.create_task(
-                self._stream(send) if self._request.stream else self._whole(scope, receive, send)
+                self._stream(call, starting, send) if self._request.stream else self._whole(call, starting, scope, send)
             )
             leaving = asyncio.ensure_future(receive())  # the body is read, so only a disconnect is left
             try:
@@ -61,56 +77,75 @@ class Exchange(HttpResponse):
             finally:
                 leaving.cancel()
                 answering.cancel()
-            if answering.done():
+                await asyncio.gather(starting, return_exceptions=True)  # a thread cannot be stopped, only undone
+            if answering.done() and not answering.cancelled():
                 answering.result()
-        finally:
-            service.in_flight -= len(starts)
-            for response in self._responses:
-                response.cancel()
+            else:
+                self._entry.reason = "The client left."
 
-    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _start(self, call: Call, undo: ExitStack) -> None:
+        service, model = self._service, self._entry.model
+        engine = await service.library.acquire_async(model)
+        undo.callback(service.library.release, model)
+        starts = await run_in_threadpool(call.starts, engine, service.defaults(model))
+        if len(starts) > service.max_queue:  # waiting would not help
+            raise ApiError(400, f"{len(starts)} choices are over this server's limit of {service.max_queue}.")
+        service.admit(len(starts) - 1, undo)
+        for start in starts:
+            self._responses.append(response := await run_in_threadpool(start))
+            undo.callback(response.cancel)
+
+    async def _whole(self, call: Call, starting: "asyncio.Task[None]", scope: Scope, send: Send) -> None:
+        await asyncio.shield(starting)
         async for _ in self._chunks():
             pass
-        await AsciiJSON(self._shapes.whole(self._responses, self._request.n))(scope, receive, send)
+        answer = AsciiJSON(await run_in_threadpool(call.whole, self._responses))
+        await send({"type": "http.response.start", "status": 200, "headers": answer.raw_headers})
+        await send({"type": "http.response.body", "body": answer.body})
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, call: Call, starting: "asyncio.Task[None]", send: Send) -> None:
+        await asyncio.wait([starting], timeout=QUIET_SECONDS)
+        if starting.done() and (error := starting.exception()):
+            is_overflow = isinstance(error, Exception) and as_api_error(error).code == "context_length_exceeded"
+            if not (call.fails_in_stream and is_overflow):
+                raise error
         headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        async with aclosing(self._events()) as events:
-            async for event in events:
-                data = event if isinstance(event, str) else json.dumps(event, separators=(",", ":"))
-                message: Message = {
-                    "type": "http.response.body",
-                    "body": f"data: {data}\n\n".encode(),
-                    "more_body": True,
-                }
+        async with aclosing(self._frames(call, starting)) as frames:
+            async for frame in frames:
                 try:
                     async with asyncio.timeout(STALL_SECONDS):
-                        await send(message)
+                        await send({"type": "http.response.body", "body": frame.encode(), "more_body": True})
                 except TimeoutError:
+                    self._entry.reason = "The client stopped reading."
                     return  # unfinished, so the connection is closed and the reply cannot look whole
         await send({"type": "http.response.body"})
 
-    async def _events(self) -> AsyncGenerator[Json | str, None]:
-        if isinstance(self._request, ChatRequest):  # the official client needs the choices opened in order
-            for index in range(len(self._responses)):
-                yield self._shapes.event(index, Chunk(""))
+    async def _frames(self, call: Call, starting: "asyncio.Task[None]") -> AsyncGenerator[str, None]:
         try:
+            while not starting.done():  # a model is being loaded, or a large grammar compiled
+                yield ": keep-alive\n\n"
+                await asyncio.wait([starting], timeout=QUIET_SECONDS)
+            starting.result()
+            yield _framed(call, call.opening(self._responses))
+            last = time.monotonic()
             async with aclosing(self._chunks()) as chunks:
                 async for index, chunk in chunks:
-                    if chunk is None:
-                        yield self._shapes.event(index, Chunk(""), self._responses[index].finish_reason)
-                    elif chunk.text or chunk.reasoning or chunk.tool_calls or chunk.logprobs:
-                        yield self._shapes.event(index, chunk)
-        except ApiError as error:
-            yield error.body
-            return
-        if self._request.stream_options.include_usage:
-            yield self._shapes.usage_event(self._responses, self._request.n)
-        yield "[DONE]"
+                    frame = _framed(
+                        call, call.events(index, chunk) if chunk else call.ending(index, self._responses[index])
+                    )
+                    if not frame and time.monotonic() - last >= QUIET_SECONDS:
+                        frame = ": keep-alive\n\n" + _framed(call, call.keep_alive())
+                    if frame:
+                        last = time.monotonic()
+                        yield frame
+            yield _framed(call, call.closing(self._responses))
+        except (ApiError, EngineError) as error:
+            self._entry.reason = str(error)
+            yield _framed(call, call.failure(as_api_error(error)))
 
     async def _chunks(self) -> AsyncGenerator[tuple[int, Chunk | None], None]:
-        """Every choice's chunks as they come, with None at a choice's end."""
+        """Every choice's chunks as they come, with None at a choice's end, and an empty one when all are quiet."""
         merged: asyncio.Queue[tuple[int, Chunk | EngineError | None]] = asyncio.Queue(len(self._responses))
 
         async def pump(index: int) -> None:
@@ -126,15 +161,35 @@ class Exchange(HttpResponse):
             except EngineError as error:
                 await merged.put((index, error))
 
-        pumps = [asyncio.create_task(pump(index)) for index in range(len(self._responses))]
+        async def tick() -> None:
+            while True:
+                await asyncio.sleep(QUIET_SECONDS / 3)
+                await merged.put((0, Chunk("")))
+
+        tasks = [
+            *(asyncio.create_task(pump(index)) for index in range(len(self._responses))),
+            asyncio.create_task(tick()),
+        ]
         try:
-            for _ in pumps:
+            for _ in self._responses:
                 chunk: Chunk | EngineError | None = Chunk("")
                 while chunk is not None:
                     index, chunk = await merged.get()
                     if isinstance(chunk, EngineError):
                         raise ApiError(500, str(chunk))  # the request was accepted, so the fault is not the caller's
                     yield index, chunk
+            self._entry.count(self._responses)
         finally:
-            for task in pumps:
+            for task in tasks:
                 task.cancel()
+
+
+def _framed(call: Call, events: Events) -> str:
+    frames = []
+    for event in events:
+        if isinstance(event, str):
+            frames.append(f"data: {event}\n\n")
+        else:
+            name = f"event: {event['type']}\n" if call.names_events else ""
+            frames.append(f"{name}data: {json.dumps(event, separators=(',', ':'))}\n\n")
+    return "".join(frames)

@@ -28,7 +28,7 @@ class Guard:
             self._check(scope)
             body = await _read_body(receive)
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error.response(scope)(scope, receive, send)
             return
         unread = [body]
 
@@ -44,8 +44,10 @@ class Guard:
             raise ApiError(403, "The Host header must be localhost or a loopback address.")
         if self._api_key and scope["path"] != "/health":
             scheme, _, key = headers.get("authorization", "").partition(" ")
-            if not secrets.compare_digest(key.encode("latin-1"), self._api_key.encode()) or scheme.lower() != "bearer":
-                raise ApiError(401, "The API key is missing or wrong. Send it as a Bearer token.", "invalid_api_key")
+            keys = (key * (scheme.lower() == "bearer"), headers.get("x-api-key", ""))
+            if not any(secrets.compare_digest(each.encode("latin-1"), self._api_key.encode()) for each in keys):
+                problem = "The API key is missing or wrong. Send it as a Bearer token, or as x-api-key."
+                raise ApiError(401, problem, "invalid_api_key")
         # A page may post a form or plain text anywhere, but JSON only where CORS lets it.
         if (
             scope["method"] == "POST"

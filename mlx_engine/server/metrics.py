@@ -1,4 +1,4 @@
-"""The engine's figures, for Prometheus."""
+"""The figures of all models together, for Prometheus."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from mlx_engine.engine import Engine
+from mlx_engine.server.library import Library
 
 _PREFIX = "mlx_engine_"
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -22,8 +22,8 @@ _COUNTERS = {
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, library: Library) -> None:
+        self._library = library
         self._registry = CollectorRegistry()
         self._registry.register(self)
         self.first_token = self._histogram("time_to_first_token_seconds", "From a request to its first token.")
@@ -33,18 +33,19 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._engine.stats()
+        every = self._library.stats()
+
+        def total(name: str) -> int:
+            return sum(getattr(stats, name) for stats in every)
+
         for name, meaning in _COUNTERS.items():
-            yield CounterMetricFamily(_PREFIX + name, meaning, getattr(stats, name))
+            yield CounterMetricFamily(_PREFIX + name, meaning, total(name) + self._library.retired[name])
+        share = total("kv_live_bytes") / max([1, *(stats.kv_budget for stats in every)])
         for name, meaning, value in (
-            ("requests_processing", "Requests that hold KV.", stats.running),
-            ("requests_waiting", "Requests in the queue.", stats.waiting),
-            (
-                "kv_cache_usage_ratio",
-                "The share of the budget that requests hold.",
-                stats.kv_live_bytes / stats.kv_budget,
-            ),
-            ("kv_cached_bytes", "KV of cached prefixes, which can be evicted.", stats.kv_cached_bytes),
+            ("requests_processing", "Requests that hold KV.", total("running")),
+            ("requests_waiting", "Requests in the queue.", total("waiting")),
+            ("kv_cache_usage_ratio", "The share of the budget that requests hold.", share),
+            ("kv_cached_bytes", "KV of cached prefixes, which can be evicted.", total("kv_cached_bytes")),
         ):
             yield GaugeMetricFamily(_PREFIX + name, meaning, value)
 

@@ -6,9 +6,9 @@ import socket
 import uvicorn
 from starlette.types import ASGIApp
 
-from mlx_engine.engine import Engine
 from mlx_engine.errors import EngineError, InvalidRequestError
 from mlx_engine.server.guard import is_loopback
+from mlx_engine.server.library import Library
 
 _GOODBYE_SECONDS = 5
 
@@ -24,14 +24,14 @@ def listen(host: str, port: int, has_api_key: bool) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, engine: Engine) -> None:
+    def __init__(self, app: ASGIApp, library: Library) -> None:
         settings = uvicorn.Config(
             app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=_GOODBYE_SECONDS
         )
         super().__init__(settings)
-        self._engine = engine
+        self._library = library
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # First, so that replies in flight end with an error event and not a cut connection.
-        await asyncio.to_thread(self._engine.close)
+        await asyncio.to_thread(self._library.close)
         await super().shutdown(sockets)

@@ -29,7 +29,7 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._beginnings = stops, Beginnings(stops)
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None  # the one that was found
         self.cut = ""  # the stop string, and what came with it
 
     def push(self, text: str, final: bool = False) -> str:
@@ -40,8 +40,9 @@ class StopFilter:
         # The stop that ends first wins, so that the cut does not depend on how the text was split.
         starts = ((stop, text.find(stop, max(0, seen - len(stop) + 1))) for stop in self._stops)
         if found := [(start + len(stop), start) for stop, start in starts if start >= 0]:
-            self.stopped, self.cut = True, text[min(found)[1] :]
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stopped, self.cut = text[start:end], text[start:]
+            return text[:start]
         if self._stops and not final:
             cut = self._beginnings.find(text)
             text, self._held = text[:cut], text[cut:]

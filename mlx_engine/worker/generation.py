@@ -191,7 +191,7 @@ class Generation(Sequence):
             self.channel.close(end)
         else:
             usage = Usage(self.prompt_length, self.cached_tokens or 0, writer.token_count if writer else 0)
-            self.channel.close(Outcome(end, usage, self._timings()))
+            self.channel.close(Outcome(end, usage, self._timings(), writer.stop_string if writer else None))
 
     def _timings(self) -> Timings:
         now, first = time.perf_counter(), self._first_token_at

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from mlx_engine.errors import MemoryBudgetError, ModelLoadError
+from mlx_engine.errors import MemoryBudgetError, NoRoomError
 from mlx_engine.model import system_memory
 from mlx_engine.model.device import Device
 from mlx_engine.model.footprint import Needs, with_cache
@@ -48,11 +48,13 @@ class Ledger:
             kept = [sum(each.essential for each in self.accounts), *(each.needs.promised for each in self.accounts)]
             room = self.left - max(needs.least_beside_weights, *kept)
             if (missing := needs.weight_bytes - room) > 0:
-                raise ModelLoadError(
+                error = NoRoomError(
                     f"{needs.name} needs {format_size(needs.weight_bytes)} for its weights, which is "
                     f"{format_size(missing)} more than there is room for. Choose a smaller model"
                     f"{self.advice(needs, missing)}."
                 )
+                error.can_ever_fit = needs.weight_bytes + needs.promised <= self.device.memory
+                raise error
             if (needs.kv_budget or 0) > (kv_room := needs.room_for_kv(self.left - needs.weight_bytes)):
                 raise MemoryBudgetError(
                     f"kv_budget is {format_size(needs.kv_budget or 0)}, but this machine has {format_size(kv_room)} "

@@ -21,7 +21,7 @@ from mlx_engine import ModelLoadError
 from mlx_engine.distributed.sharding import shard
 from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.model.loading import open_weights
-from tests import tiny
+from tests import seeing, tiny
 from tests.server.http import call, start, wait_until
 
 NO_EOS = {"1": -100, "3": -100}
@@ -117,6 +117,16 @@ def test_mlx_launch_needs_no_other_flag(checkpoint, family):
     assert done.stderr.count("2 ranks") == 1
     with mlx_engine.load(checkpoint(family)) as engine:
         assert json.loads(done.stdout)["token_ids"] == engine.chat("Hi", max_tokens=20).token_ids
+
+
+@pytest.mark.slow
+def test_an_image_is_read_under_two_ranks(tmp_path):
+    seeing.write(tmp_path, "gemma3")
+    seeing.noise(40, 30).save(image := tmp_path / "noise.png")
+    with ranks(tmp_path, "generate", "Hi", "--image", image, "-m", tmp_path, "--max-tokens", 9, "--json") as both:
+        printed, _ = both[0].communicate("", 60)
+    with mlx_engine.load(tmp_path) as engine:
+        assert json.loads(printed)["token_ids"] == engine.chat("Hi", images=[image], max_tokens=9).token_ids
 
 
 @pytest.mark.parametrize(("victim", "is_busy"), [slow(1, True), slow(1, False), (0, False)])

@@ -1,13 +1,17 @@
 import contextlib
 import threading
 
+import anthropic
 import openai
 import pytest
 
 import mlx_engine
 from mlx_engine.server.app import make_app
+from mlx_engine.server.library import Library
 from mlx_engine.server.serving import Server, listen
+from mlx_engine.settings import Settings
 from tests.scripted import write_model
+from tests.server.http import wait_until
 
 
 @pytest.fixture(scope="session")
@@ -16,9 +20,11 @@ def serve(tmp_path_factory):
     folder = write_model(tmp_path_factory.mktemp("served"), "qwen")
 
     @contextlib.contextmanager
-    def run(api_key=None, origins=(), max_queue=256, defaults=None, model=folder, **loading):
+    def run(api_key=None, origins=(), max_queue=256, defaults=None, model=folder, pin=True, **loading):
         with listen("127.0.0.1", 0, False) as listener, mlx_engine.load(model, **loading) as engine:
-            server = Server(make_app(engine, api_key, True, origins, max_queue, defaults), engine)
+            library = Library(engine, None if pin else Settings(model, **loading))
+            server = Server(make_app(library, api_key, True, origins, max_queue, defaults), library)
+            server.library = library
             server.engine, server.port = engine, listener.getsockname()[1]
             server.url = f"http://127.0.0.1:{server.port}"
             thread = threading.Thread(target=server.run, args=([listener],))
@@ -42,3 +48,21 @@ def server(serve):
 def client(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as opened:
         yield opened
+
+
+@pytest.fixture
+def claude(server):
+    with anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0) as opened:
+        yield opened
+
+
+@pytest.fixture
+def logged(caplog):
+    """Gives the log, once it has a line: that is written after the reply is sent."""
+    caplog.set_level("INFO", "mlx_engine.server")
+
+    def read():
+        wait_until(lambda: caplog.messages)
+        return "".join(f"{line}\n" for line in caplog.messages)
+
+    return read

@@ -29,3 +29,10 @@ def wait_until(condition):
             return
         time.sleep(0.01)
     raise AssertionError("The condition never came true.")
+
+
+def named_events(server, path, body):
+    frames = [frame.split("\n") for frame in call(server, path, {**body, "stream": True}).text.split("\n\n")[:-1]]
+    events = [json.loads(frame[1].removeprefix("data: ")) for frame in frames if frame != [": keep-alive"]]
+    assert [frame[0] for frame in frames if frame != [": keep-alive"]] == [f"event: {e['type']}" for e in events]
+    return events

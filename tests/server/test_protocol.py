@@ -158,7 +158,7 @@ def test_a_tool_round_trip_with_the_sync_and_async_clients(server, client, monke
     [
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "U+D800"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "not images"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "data: URL"),
         ({"messages": [{"role": "user", "content": "1" * 5000}]}, "context of 4096"),
         ({"stop": [1]}, "stop"),
         ({"temperature": "hot"}, "temperature"),
@@ -248,14 +248,17 @@ def test_metrics_count_a_request(serve):
         assert f"mlx_engine_{figure}" in lines
 
 
-def test_the_load_benchmark_counts_tokens_and_failures(serve, cli):
+def test_the_load_benchmark_counts_tokens_and_failures(serve, cli, monkeypatch):
+    monkeypatch.setattr("mlx_engine.bench.load.PROTOCOLS", ())
     with serve(max_running=8) as fresh:
         figures = json.loads(cli("bench", "--url", fresh.url, "--requests", 3, "--json").stdout)
     assert (sum(figures["finish_reasons"].values()), figures["failures"]) == (3, {})
     assert 0 < figures["median_first_token_seconds"] <= figures["p95_latency_seconds"]
 
 
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"])
+@pytest.mark.parametrize(
+    "path", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/tokenize", "/detokenize"]
+)
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
 def test_schemathesis_finds_no_500(serve, path, mode):
     with serve(context_length=48) as fresh:

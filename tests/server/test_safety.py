@@ -136,6 +136,7 @@ def test_a_signal_ends_replies_with_an_error_and_exits_cleanly(server, number):
             process.send_signal(number)
             assert "error" in json.loads(response.read().split(b"data: ")[-1])
             connection.close()
-            assert (process.wait(30), process.stderr.read()) == (0, "")
+            assert process.wait(30) == 0
+            assert re.fullmatch(r"POST /v1/completions 200 .* The engine is closed.*\n", process.stderr.read())
         finally:
             process.kill()

@@ -31,4 +31,4 @@ def test_the_cut_does_not_depend_on_how_the_text_was_split(pieces, strings):
             break
     stops = StopFilter(strings)
     assert "".join(map(stops.push, pieces)) + stops.push("", final=True) == expected
-    assert stops.stopped == (expected != text)
+    assert stops.stopped is None if expected == text else text.startswith(expected + stops.stopped)

@@ -1,39 +1,21 @@
-"""OpenAI's request bodies, and the Engine calls that they stand for."""
+"""The bodies of /v1/chat/completions and /v1/completions, and the Engine calls that they stand for."""
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+from pydantic import Field, create_model
 
 from mlx_engine.engine import Engine
 from mlx_engine.grammar.grammar import Grammar
-from mlx_engine.request import NUMBERS, OPTION_NAMES, check_flag, check_text_size
+from mlx_engine.request import NUMBERS, check_flag
 from mlx_engine.response.response import Response
-from mlx_engine.server.errors import ApiError
+from mlx_engine.server import protocol
+from mlx_engine.server.completions.shapes import ChatShapes, CompletionShapes
+from mlx_engine.server.protocol import Body, Call, Context, Generating, Items, Start, refusal
 
 MAX_CHOICES = 16
-T = TypeVar("T")
-# pydantic would otherwise describe every bad item of a long list.
-Items = Annotated[list[T], Field(fail_fast=True)]
-Start = Callable[[], Response]
 _gbnf = lru_cache(maxsize=32)(Grammar.gbnf)
-
-
-class Body(BaseModel):
-    """An unknown parameter is refused by name, since it might have changed the output."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_the_default(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        present = {key: value for key, value in given.items() if value is not None}
-        unknown = next((key for key in present if key not in known), None)  # one is enough for the refusal
-        return present if unknown is None else {unknown: True}
 
 
 class StreamOptions(Body):
@@ -62,11 +44,9 @@ else:
     _Numbers = create_model("_Numbers", __base__=Body, **_fields)
 
 
-class Generating(_Numbers, Body):
+class Completing(_Numbers, Generating):
     """The engine checks the options' ranges."""
 
-    model: str = ""
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     repeat_penalty: float | None = None  # llama.cpp's name for it
@@ -90,20 +70,19 @@ class Generating(_Numbers, Body):
     def _options(self, defaults: Mapping[str, Any], **own: Any) -> dict[str, Any]:
         """`own` replaces the fields of the same names. `defaults` are those of the server."""
         own["repetition_penalty"] = self._either("repetition_penalty", "repeat_penalty")
-        given = {name: getattr(self, name) for name in OPTION_NAMES} | own
-        options = {name: defaults.get(name) if value is None else value for name, value in given.items()}
+        options = protocol.sampling(vars(self) | own, defaults)
         # -1 is how other servers' clients say "no limit".
         options |= {name: lifted for name, lifted in (("top_k", 0), ("max_tokens", None)) if options[name] == -1}
         form = self.response_format
         if (form.type == "json_schema") != (form.json_schema is not None):
-            raise _refusal("response_format", 'json_schema goes with the type "json_schema", and only with it.')
+            raise refusal("response_format", 'json_schema goes with the type "json_schema", and only with it.')
         if form.type != "text":
             options["schema"] = form.json_schema.schema_ if form.json_schema else {"type": "object"}
         return options | {"grammar": _gbnf(self.grammar) if self.grammar else None}
 
     def _either(self, name: str, alias: str) -> Any:
         if len(values := {getattr(self, name), getattr(self, alias)} - {None}) > 1:
-            raise _refusal(alias, f"It differs from {name}. Send one of the two.")
+            raise refusal(alias, f"It differs from {name}. Send one of the two.")
         return next(iter(values), None)
 
     def _choices(self, call: Callable[..., Response], prompt: Any, options: dict[str, Any]) -> list[Start]:
@@ -112,7 +91,7 @@ class Generating(_Numbers, Body):
         return [partial(call, prompt, **options | {"seed": each}) for each in seeds]
 
 
-class ChatRequest(Generating):
+class ChatRequest(Completing):
     messages: Items[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -130,20 +109,17 @@ class ChatRequest(Generating):
     prediction: dict[str, Any] = {}
     verbosity: str = ""
 
+    def call(self, context: Context) -> Call:
+        return ChatShapes(context.model, self.starts, self.n, self.stream_options.include_usage)
+
     def starts(self, engine: Engine, defaults: Mapping[str, Any]) -> list[Start]:
         if self.top_logprobs and not self.logprobs:
-            raise _refusal("top_logprobs", "It needs logprobs to be true.")
+            raise refusal("top_logprobs", "It needs logprobs to be true.")
         if self.add_generation_prompt == self.continue_final_message:
-            raise _refusal("add_generation_prompt", "It is false with continue_final_message, and only with it.")
-        prompter, variables = engine.tokenizer.prompter, dict(self.chat_template_kwargs)
-        thinking = self._thinking(variables.pop("enable_thinking", None), defaults.get("thinking"))
-        effort = self.reasoning_effort or defaults.get("reasoning_effort")
-        if effort and "reasoning_effort" in prompter.template.variables:
-            variables.setdefault(
-                "reasoning_effort", {"none": "low", "minimal": "low", "xhigh": "high"}.get(effort, effort)
-            )
-        # Frameworks send the switch to every model, and with every request.
-        may_think = (prompter.dialect.can_think or prompter.can_switch_thinking) and not self.continue_final_message
+            raise refusal("add_generation_prompt", "It is false with continue_final_message, and only with it.")
+        variables = dict(self.chat_template_kwargs)
+        thinking = self._thinking(variables.pop("enable_thinking", None))
+        effort = None if "reasoning_effort" in variables else self.reasoning_effort
         options = self._options(
             defaults,
             max_tokens=self._either("max_tokens", "max_completion_tokens"),
@@ -152,57 +128,34 @@ class ChatRequest(Generating):
             "tools": self.tools,
             "tool_choice": self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
-            "thinking": None if thinking and not may_think else thinking,
+            **protocol.reasoning(engine, defaults, thinking, effort, self.continue_final_message),
             "chat_template_kwargs": variables,
             "continue_final_message": self.continue_final_message,
         }
         return self._choices(engine.chat, self.messages, options)
 
-    def _thinking(self, from_template_kwargs: Any, default: bool | None) -> bool | None:
-        by_effort = self.reasoning_effort not in ("none", "minimal") if self.reasoning_effort else None
+    def _thinking(self, from_template_kwargs: Any) -> bool | None:
+        by_effort = protocol.thinks_at(self.reasoning_effort)
         switches = {by_effort, self.enable_thinking, check_flag("enable_thinking", from_template_kwargs)} - {None}
         if len(switches) > 1:
-            raise _refusal("enable_thinking", "It contradicts reasoning_effort or itself. Send one of them.")
-        return next(iter(switches), default)
+            raise refusal("enable_thinking", "It contradicts reasoning_effort or itself. Send one of them.")
+        return next(iter(switches), None)
 
 
-class CompletionRequest(Generating):
+class CompletionRequest(Completing):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
     logprobs: int | None = None
     echo: Literal[False] = False
     best_of: Literal[1] = 1
     suffix: Literal[""] = ""
 
+    def call(self, context: Context) -> Call:
+        return CompletionShapes(context.model, self.starts, self.n, self.stream_options.include_usage)
+
     def starts(self, engine: Engine, defaults: Mapping[str, Any]) -> list[Start]:
         is_many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts = self.prompt if is_many else [self.prompt]
         if len(prompts) * self.n > MAX_CHOICES:
-            raise _refusal("prompt", f"Prompts times n is over the limit of {MAX_CHOICES}.")
+            raise refusal("prompt", f"Prompts times n is over the limit of {MAX_CHOICES}.")
         options = self._options(defaults)
         return [start for prompt in prompts for start in self._choices(engine.complete, prompt, options)]
-
-
-class TokenizeRequest(Body):
-    model: str = ""
-    content: str | None = None
-    prompt: str | None = None
-    messages: Items[dict[str, Any]] | None = None
-
-    def tokens(self, engine: Engine) -> list[int]:
-        if [self.content, self.prompt, self.messages].count(None) != 2:
-            raise _refusal("content", "Send one of content (plain text), prompt (a raw prompt) or messages.")
-        check_text_size(len((self.content or self.prompt or "").encode(errors="replace")), engine.model.context_length)
-        if self.content is not None:
-            return engine.tokenizer.encode(self.content)
-        if self.prompt is not None:
-            return engine.tokenizer.encode_raw(self.prompt)
-        return engine.encode_chat(self.messages or [])
-
-
-class DetokenizeRequest(Body):
-    model: str = ""
-    tokens: Annotated[list[int], Field(max_length=2**20, fail_fast=True)]
-
-
-def _refusal(param: str, problem: str) -> ApiError:
-    return ApiError(400, f"{param}: {problem}", param=param)

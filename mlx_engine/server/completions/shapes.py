@@ -2,52 +2,76 @@
 
 import secrets
 import time
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from mlx_engine.engine import Engine
 from mlx_engine.response.chunks import Chunk, TokenLogprob
 from mlx_engine.response.response import Response
+from mlx_engine.server.protocol import Call, Events, Json, Start
 
-Json = dict[str, Any]
+Starts = Callable[[Engine, Mapping[str, Any]], list[Start]]
 
 
-class Shapes:
+class Shapes(Call):
     """The replies of one request. A subclass says how a choice looks."""
 
     id_prefix: str
     whole_object: str
     event_object: str
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, starts: Starts, choices_per_prompt: int, streams_usage: bool) -> None:
         self._header = {"id": self.id_prefix + secrets.token_hex(12), "created": int(time.time()), "model": model}
+        self._starts, self._choices_per_prompt, self._streams_usage = starts, choices_per_prompt, streams_usage
+        self._calls: dict[int, list[str]] = {}  # the ids of those begun, for each choice that has begun
+        self._offsets: Counter[int] = Counter()
 
-    def whole(self, responses: Sequence[Response], choices_per_prompt: int) -> Json:
+    def starts(self, engine: Engine, defaults: Mapping[str, Any]) -> list[Start]:
+        return self._starts(engine, defaults)
+
+    def whole(self, responses: Sequence[Response]) -> Json:
         choices = [self._choice(index, response) for index, response in enumerate(responses)]
-        usage = _usage(responses, choices_per_prompt)
+        usage = _usage(responses, self._choices_per_prompt)
         return {**self._header, "object": self.whole_object, "choices": choices, "usage": usage}
 
-    def event(self, index: int, chunk: Chunk, finish_reason: str | None = None) -> Json:
+    def opening(self, responses: Sequence[Response]) -> Events:
+        return ()
+
+    def events(self, index: int, chunk: Chunk) -> Events:
+        return (
+            [self._event(index, chunk)]
+            if chunk.text or chunk.reasoning or chunk.tool_call_deltas or chunk.logprobs
+            else ()
+        )
+
+    def ending(self, index: int, response: Response) -> Events:
+        yield self._event(index, Chunk(""), response.finish_reason)
+
+    def closing(self, responses: Sequence[Response]) -> Events:
+        if self._streams_usage:
+            usage = _usage(responses, self._choices_per_prompt)
+            yield {**self._header, "object": self.event_object, "choices": [], "usage": usage}
+        yield "[DONE]"
+
+    def _event(self, index: int, chunk: Chunk, finish_reason: str | None = None) -> Json:
         choice = {"index": index, **self._delta(index, chunk), "finish_reason": finish_reason}
         return {**self._header, "object": self.event_object, "choices": [choice]}
 
-    def usage_event(self, responses: Sequence[Response], choices_per_prompt: int) -> Json:
-        usage = _usage(responses, choices_per_prompt)
-        return {**self._header, "object": self.event_object, "choices": [], "usage": usage}
+    @abstractmethod
+    def _choice(self, index: int, response: Response) -> Json: ...
 
-    def _choice(self, index: int, response: Response) -> Json:
-        raise NotImplementedError
-
-    def _delta(self, index: int, chunk: Chunk) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _delta(self, index: int, chunk: Chunk) -> Json: ...
 
 
 class ChatShapes(Shapes):
     id_prefix, whole_object, event_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str) -> None:
-        super().__init__(model)
-        self._calls_sent: dict[int, int] = {}  # for each choice that has begun
+    def opening(self, responses: Sequence[Response]) -> Events:
+        """The official client needs the choices opened in order."""
+        return [self._event(index, Chunk("")) for index in range(len(responses))]
 
     def _choice(self, index: int, response: Response) -> Json:
         message = response.message
@@ -57,10 +81,14 @@ class ChatShapes(Shapes):
         return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": response.finish_reason}
 
     def _delta(self, index: int, chunk: Chunk) -> Json:
-        delta: Json = {} if index in self._calls_sent else {"role": "assistant", "content": ""}
-        sent = self._calls_sent.get(index, 0)
-        self._calls_sent[index] = sent + len(chunk.tool_calls)
-        calls = [{"index": place, **call.as_openai()} for place, call in enumerate(chunk.tool_calls, sent)]
+        delta: Json = {} if index in self._calls else {"role": "assistant", "content": ""}
+        begun, calls = self._calls.setdefault(index, []), []
+        for piece in chunk.tool_call_deltas:
+            call: Json = {"function": {"arguments": piece.arguments}}
+            if piece.id not in begun:
+                begun.append(piece.id)
+                call = {"id": piece.id, "type": "function", "function": {"name": piece.name, **call["function"]}}
+            calls.append({"index": len(begun) - 1, **call})
         parts = {"content": chunk.text, "reasoning_content": chunk.reasoning, "tool_calls": calls}
         delta |= {key: value for key, value in parts.items() if value}
         return {"delta": delta, "logprobs": _chat_logprobs(chunk.logprobs)}
@@ -68,10 +96,6 @@ class ChatShapes(Shapes):
 
 class CompletionShapes(Shapes):
     id_prefix, whole_object, event_object = "cmpl-", "text_completion", "text_completion"
-
-    def __init__(self, model: str) -> None:
-        super().__init__(model)
-        self._offsets: Counter[int] = Counter()
 
     def _choice(self, index: int, response: Response) -> Json:
         logprobs = self._logprobs(index, response.logprobs)
