@@ -1,5 +1,6 @@
 """Checks what a caller asks against one model, and makes its prompt. All of it runs on the caller's thread."""
 
+import hashlib
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
@@ -112,7 +113,7 @@ class Intake:
         if (needed := self._layout.least_size(length, chunk)) > (budget := self._account.budget):
             raise MemoryBudgetError(
                 f"The prompt's {length} tokens need {needed} bytes ({format_size(needed)}) of KV, and the "
-                f"budget is {budget} bytes ({format_size(budget)}). Shorten it{self._account.advice(needed)}.",
+                f"budget is {budget} bytes ({format_size(budget)}). Shorten it{self._account.advice(length, chunk)}.",
                 self.max_length,
                 length,
             )
@@ -137,4 +138,5 @@ def _placed(ids: Sequence[int], tiles: list["Tile"], sight: "Sight") -> Iterable
     end, (scale, shift) = 0, sight.scale_and_shift
     for tile in tiles:
         start = ids.index(sight.token_id, end)
-        yield PlacedTile(start, end := start + tile.tokens, tile.digest, tile.pixels, scale, shift)
+        digest = hashlib.sha256(tile.digest + scale.tobytes() + shift.tobytes()).digest()
+        yield PlacedTile(start, end := start + tile.tokens, digest, tile.pixels, scale, shift)

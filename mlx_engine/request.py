@@ -148,7 +148,7 @@ class PlacedTile(NamedTuple):
 
     start: int
     end: int
-    digest: bytes  # of its pixels
+    digest: bytes  # of all that the tower reads
     pixels: Any  # bytes, as [height, width, 3]. Times `scale` and plus `shift`, they are the tower's input.
     scale: Any
     shift: Any

@@ -29,7 +29,10 @@ class Settings:
     dtype: str | None = _setting(None, str, "float32, bfloat16 or float16.", ("float32", "bfloat16", "float16"))
     context_length: int | None = _setting(None, int, "A lower limit than the model's.")
     kv_budget: int | str | None = _setting(None, str, "Memory for all KV, such as 2GB.")
+    kv_bits: int | None = _setting(None, int, "8 or 4: quantise the KV, for a longer context.", (8, 4))
     prefix_budget: int | str | None = _setting(None, str, "Memory for idle prefixes. Default: an eighth of RAM.")
+    cache_dir: Source | None = _setting(None, str, "A folder in which prefixes outlive the process.")
+    cache_dir_budget: int | str | None = _setting(None, str, "The most that the folder may hold. Default: 10GB.")
     max_running: int = _setting(16, int, "Requests that share a pass.")
     prefix_cache: bool = _setting(True, bool, "Resume from prompts that start the same way.", (True, False))
     speculate: bool = _setting(True, bool, "Check guesses at later tokens in the same pass.", (True, False))
@@ -48,19 +51,38 @@ class Settings:
         check_number("max_running", self.max_running, int, 1, 256)
         if self.kv_bytes == 0:
             raise InvalidRequestError("kv_budget must be above 0.")
-        if self.prefix_bytes is not None and not self.prefix_cache:
-            raise InvalidRequestError("A prefix_budget is only for cached prefixes. Drop it, or prefix_cache=False.")
+        for name in ("prefix_budget", "cache_dir"):
+            if getattr(self, name) is not None and not self.prefix_cache:
+                raise InvalidRequestError(f"A {name} is only for cached prefixes. Drop it, or prefix_cache=False.")
+        if self.cache_dir is not None and not (isinstance(self.cache_dir, str | os.PathLike) and self.cache_dir):
+            raise InvalidRequestError(f"cache_dir must be the path of a folder, not {self.cache_dir!r}.")
+        if self.cache_dir_budget is not None and not (self.cache_dir and self.cache_dir_bytes):
+            raise InvalidRequestError("cache_dir_budget must be above 0, and goes with a cache_dir.")
+        _ = self.prefix_bytes
         if self.draft_model is not None and not self.speculate:
             raise InvalidRequestError("A draft_model is used only to speculate. Drop it, or speculate=False.")
 
     def for_another(self, model: Any) -> Self:
         """Only the settings that are about the machine carry over."""
-        names = ("dtype", "kv_budget", "prefix_budget", "max_running", "prefix_cache", "speculate", "wire_memory")
+        names: tuple[str, ...] = (
+            "dtype",
+            "kv_budget",
+            "prefix_budget",
+            "max_running",
+            "prefix_cache",
+            "speculate",
+            "wire_memory",
+        )
+        names += ("cache_dir", "cache_dir_budget", "kv_bits")
         return type(self)(model, **{name: getattr(self, name) for name in names})
 
     @property
     def kv_bytes(self) -> int | None:
         return _parse_size("kv_budget", self.kv_budget)
+
+    @property
+    def cache_dir_bytes(self) -> int:
+        return _parse_size("cache_dir_budget", "10GB" if self.cache_dir_budget is None else self.cache_dir_budget) or 0
 
     @property
     def prefix_bytes(self) -> int | None:

@@ -24,6 +24,7 @@ class Stats:
     drafted_tokens: int
     accepted_draft_tokens: int
     tiles_encoded: int  # images, or parts of one, that the vision tower has read
+    restored_tokens: int  # read from the cache_dir
 
 
 @dataclass

@@ -37,9 +37,11 @@ CONFIGS = {
 }
 
 
-def write(folder, name, **saving):
+def write(folder, name, head_dim=16, **saving):
     """Gives transformers' model."""
-    model = save(folder, CONFIGS[name], **saving)
+    model = save(
+        folder, CONFIGS[name] | {"text_config": CONFIGS[name]["text_config"] | {"head_dim": head_dim}}, **saving
+    )
     write_byte_tokenizer(folder, BOI)
     markers = [added(token, BOI + n, True) for n, token in enumerate(["<start_of_image>", "<end_of_image>", "<image>"])]
     tokens = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]

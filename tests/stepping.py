@@ -94,9 +94,9 @@ def run_to_idle(worker, most_steps=20_000):
     raise AssertionError("The worker never became idle.")
 
 
-def run_every_way(folder):
+def run_every_way(folder, **settings):
     """Prompts and their replies: alone, from a cached prefix, in a batch, and after a preemption."""
-    engine, worker = load_stepped(folder, chunk=11, dtype="float32")
+    engine, worker = load_stepped(folder, chunk=11, dtype="float32", **settings)
     options = {
         "max_tokens": 12,
         "logprobs": 5,

@@ -8,7 +8,7 @@ HOST_BOUND = {
     **{"num_attention_heads": 2, "num_key_value_heads": 1, "rms_norm_eps": 1e-5},
     **{"max_position_embeddings": 4096, "tie_word_embeddings": False},
 }
-HOST_BOUND_QWEN3_5 = {
+HOST_BOUND_QWEN3_5: dict[str, Any] = {
     "model_type": "qwen3_5",
     "text_config": {
         **{**HOST_BOUND, "model_type": "qwen3_5_text", "head_dim": 32},
@@ -48,4 +48,11 @@ SHAPES: dict[str, dict[str, Any]] = {
 NARROW_GEMMA = {
     **SHAPES["gemma-3-1b"],
     **{"num_hidden_layers": 6, "hidden_size": 512, "intermediate_size": 2048, "vocab_size": 512},
+}
+NARROW_QWEN3_5 = {
+    "model_type": "qwen3_5",
+    "text_config": {
+        **HOST_BOUND_QWEN3_5["text_config"],
+        **{"num_hidden_layers": 8, "hidden_size": 512, "intermediate_size": 2048, "head_dim": 256},
+    },
 }

@@ -4,7 +4,7 @@ import platform
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 
-from mlx_engine.bench import batched, constrained, drafts, families, images, overheads, prefixes, single
+from mlx_engine.bench import batched, constrained, drafts, families, images, long_context, overheads, prefixes, single
 from mlx_engine.bench.contest import Arena
 from mlx_engine.bench.results import Result
 
@@ -28,6 +28,8 @@ FULL: Groups = {
     "borrowed": families.borrowed,
     "image": images.first_token,
     "prefix": prefixes.second_question,
+    "restart": prefixes.restart,
+    "kv-bits": long_context.quantised_decode,
     "startup": overheads.startup,
     "masks": constrained.masks,
     "constrained": constrained.decode,

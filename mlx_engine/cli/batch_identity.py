@@ -34,7 +34,7 @@ class Identity:
 
     @classmethod
     def of(cls, job: Job, loading: Settings, sampling: SamplingFlags, constraint: ConstraintFlags) -> Self:
-        names = ("model", "revision", "tokenizer", "quantize", "dtype", "context_length")
+        names = ("model", "revision", "tokenizer", "quantize", "dtype", "context_length", "kv_bits")
         others = {"template": job.template and job.template.text, "system": job.system, "raw": job.raw or None}
         flags = {name: getattr(loading, name) for name in names} | sampling.given() | asdict(constraint) | others
         if loading.model and Path(loading.model).is_dir():

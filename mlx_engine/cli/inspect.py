@@ -15,6 +15,7 @@ from mlx_engine.hub import ModelFiles, cached_models
 from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.model.device import Device
 from mlx_engine.model.footprint import measure
+from mlx_engine.settings import Settings
 from mlx_engine.stats import format_size
 from mlx_engine.text.audit import audit
 
@@ -25,6 +26,7 @@ def inspect_model(
     model: str | None,
     revision: str | None,
     tokenizer_source: str | None,
+    kv_bits: int | None,
     text: str | None,
     ids: str | None,
     as_json: bool,
@@ -48,7 +50,7 @@ def inspect_model(
         "lacks": architecture.lacks,
         "context_length": architecture.context_length,
         "sliding_window": architecture.window,
-        **asdict(measure(checkpoint, device)),
+        **asdict(measure(checkpoint, device, Settings(kv_bits=kv_bits).kv_bits)),
         "eos": [_describe(tokenizer, token) for token in eos_ids],
         "template": _abilities(tokenizer),
         "tokenizer": {"bijection": True, "problem": problem, **asdict(audit(tokenizer.vocabulary, architecture.rows))},

@@ -119,6 +119,7 @@ def inspect(
     model: Model = None,
     revision: Revision = None,
     tokenizer: TokenizerSource = None,
+    kv_bits: Annotated[int | None, Option(help="Count the KV at 8 or 4 bits.")] = None,
     text: Annotated[str | None, Option(help="Show this text's tokens.")] = None,
     ids: Annotated[str | None, Option(help='Show these ids\' tokens: "1, 2, 3".')] = None,
     as_json: Json = False,
@@ -126,7 +127,7 @@ def inspect(
     """Describe a model and audit its tokenizer, without its weights."""
     from mlx_engine.cli.inspect import inspect_model
 
-    inspect_model(model, revision, tokenizer, text, ids, as_json)
+    inspect_model(model, revision, tokenizer, kv_bits, text, ids, as_json)
 
 
 @app.command(cls=StrictCommand)

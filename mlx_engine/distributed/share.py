@@ -25,6 +25,7 @@ class ShareRequest(NamedTuple):
     revision: str | None
     quantize: int | None
     dtype: str | None
+    kv_bits: int | None
     wire_memory: bool
 
 
@@ -37,6 +38,7 @@ def load_share(link: Link, request: ShareRequest, device: Device) -> tuple[Decod
         if checkpoint.llama2c:
             raise ModelLoadError("A llama2.c file cannot be divided among ranks. Run it on one machine.")
         weights = shard(open_weights(checkpoint, request.quantize, request.dtype), link.group)
+        weights = weights.with_kv_bits(request.kv_bits)
         if (needs := Needs.of(weights, device)).weight_bytes + needs.least_beside_weights > device.memory:
             raise ModelLoadError(f"Its {format_size(weights.nbytes)} of weights do not fit. Use more or larger Macs.")
         weights.read()

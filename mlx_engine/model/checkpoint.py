@@ -106,6 +106,12 @@ class Checkpoint:
         small = [path for files, name in names if (path := files.folder / name).is_file()]
         return small + ([] if self.llama2c else self.files.weight_paths)
 
+    def stamp(self) -> list[Any]:
+        """Changes whenever the weights or the config do. Hashing the weights would add seconds to every start."""
+        paths = [self.files.folder / self.files.file] if self.files.file else self.files.weight_paths
+        files = [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(Path.stat, paths)]
+        return [files, self.architecture.raw, self.architecture.context_length]
+
     def padding_rows(self, tokenizer: Tokenizer) -> list[int]:
         """The rows that have no token. Raises if the tokenizer does not belong to the weights."""
         if self.llama2c and len(tokenizer) != self.architecture.rows:

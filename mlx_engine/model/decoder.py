@@ -5,10 +5,11 @@ from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 
+from mlx_engine.model.attention import KVState, QuantizedKVState
 from mlx_engine.model.layers import Layer, norm
 from mlx_engine.model.pack import Pack
 from mlx_engine.model.recurrent import RecurrentLayer
-from mlx_engine.model.state import KVState, make_moves
+from mlx_engine.model.state import make_moves
 from mlx_engine.model.weights import DecoderWeights
 from mlx_engine.schedule.layout import SNAPSHOT
 from mlx_engine.schedule.plan import Moves, Span
@@ -43,7 +44,9 @@ class Decoder:
         self._windows, self._both_ways = architecture.windows, architecture.both_ways
         self._pad_id = architecture.text.get("pad_token_id") or 0
         for index, spec in enumerate(architecture.layers):
-            if spec.kv_source == index:
+            if spec.kv_source == index and weights.kv_bits and not spec.is_recurrent:
+                self.states.append(QuantizedKVState(spec.kind, weights.formats(index), weights.kv_bits))
+            elif spec.kv_source == index:
                 self.states.append(KVState(spec.kind, weights.formats(index)))
             layer = RecurrentLayer if spec.is_recurrent else Layer
             self._layers.append(layer(weights, index, self.states[spec.kv_source]))

@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
 
+from mlx_engine.errors import ModelLoadError
 from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.model.device import Device
 from mlx_engine.model.loading import open_weights, skeleton, weights_of
@@ -36,6 +37,7 @@ class Needs:
     token_bytes: int  # of scratch, for a token of the prompt
     score_bytes: int  # and for each position that it attends to
     output_bytes: int  # and for a token that is sampled
+    smaller_layouts: dict[int, KVLayout]  # by the kv_bits that would give them
     image_scratch: int = 0  # the least with which the images so far could be read
 
     @classmethod
@@ -60,6 +62,7 @@ class Needs:
             _LIVE_ACTIVATIONS * width * size + matrices,
             _LIVE_SCORES * max(unfused, default=0) * size,
             _LOGIT_BYTES * architecture.rows,
+            _smaller_layouts(weights),
         )
 
     def with_draft(self, draft: Self) -> Self:
@@ -69,6 +72,11 @@ class Needs:
             weight_bytes=self.weight_bytes + draft.weight_bytes,
             savings={**self.savings, "leave out the draft model": draft.weight_bytes},
             layout=self.layout.beside(draft.layout),
+            smaller_layouts={
+                bits: layout.beside(draft.smaller_layouts[bits])
+                for bits, layout in self.smaller_layouts.items()
+                if bits in draft.smaller_layouts
+            },
             token_bytes=max(self.token_bytes, draft.token_bytes),
             score_bytes=max(self.score_bytes, draft.score_bytes),
         )
@@ -106,6 +114,13 @@ class Needs:
         return max(self.image_scratch, min(self.usual_scratch, _LEAST_CHUNK * self.token_bytes + self.output_bytes))
 
 
+def _smaller_layouts(weights: Weights) -> dict[int, KVLayout]:
+    try:
+        return {bits: weights.with_kv_bits(bits).layout for bits in (8, 4)}
+    except ModelLoadError:
+        return {}
+
+
 def _widest_activation(text: dict[str, Any]) -> int:
     def size(key: str) -> int:
         value = text.get(key) or 0
@@ -141,16 +156,17 @@ def expected_weights(checkpoint: Checkpoint, quantize: int | None, dtype: str | 
     return weights_of(checkpoint, model, quantize, dtype or "bfloat16")
 
 
-def measure(checkpoint: Checkpoint, device: Device) -> Footprint:
+def measure(checkpoint: Checkpoint, device: Device, kv_bits: int | None = None) -> Footprint:
     model = _skeleton(checkpoint)
     parameters = sum(weight.size for _, weight in tree_flatten(model.parameters()))
     quantization = _quantize_as_stored(model, checkpoint.architecture.raw) or _stored_dtype(checkpoint)
     if checkpoint.llama2c and checkpoint.llama2c.version == 2:
         quantization = "8-bit, loaded as float32"
     if checkpoint.files.has_weights and not checkpoint.llama2c and not device.default_dtype:
-        needs = Needs.of(open_weights(checkpoint, None, None), device)  # only their headers show their dtype
+        weights = open_weights(checkpoint, None, None)  # only their headers show their dtype
     else:
-        needs = Needs.of(weights_of(checkpoint, model, None, device.default_dtype or _stored_dtype(checkpoint)), device)
+        weights = weights_of(checkpoint, model, None, device.default_dtype or _stored_dtype(checkpoint))
+    needs = Needs.of(weights.with_kv_bits(kv_bits), device)
     longest = needs.layout.longest(needs.room_for_kv(device.memory - needs.weight_bytes), needs.context)
     kinds = [kind for kind in needs.layout.kinds.values() if not isinstance(kind, Snapshots) or kind.growing]
     every, unwindowed = sum(k.position_bytes for k in kinds), needs.layout.kinds.get("full", Kind(0)).position_bytes

@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import mlx.core as mx
+import numpy as np
 
-from mlx_engine.model.pack import View, Views, band
-from mlx_engine.schedule.plan import Buffer, Moves
+from mlx_engine.model.pack import View, Views
+from mlx_engine.sample.arrays import from_numpy
+from mlx_engine.schedule.layout import SNAPSHOT
+from mlx_engine.schedule.plan import Buffer, Moves, Piece, Place
+from mlx_engine.schedule.prefixes import Stretch
 
 # While a buffer is copied it exists twice, so large moves are finished a few layers at a time.
 COPY_AT_ONCE = 32 * 10**6
@@ -93,29 +97,30 @@ class Buffers:
                 buffers[view.buffer][view.read] = part
 
 
-class KVState(Buffers):
-    """Keys and values in time order. They, and queries, come as [tokens, heads, 1, head size]."""
+def exported(states: Sequence[Buffers], pieces: list[Piece]) -> list[memoryview]:
+    """The bytes of these positions in each layer, as `imported` takes them."""
+    cuts = [(at.buffer.name, at.seat, slice(start - at.origin, end - at.origin)) for at, start, end in pieces]
+    parts = [
+        mx.concatenate([buffers[name][seat, :, columns] for name, seat, columns in cuts], 1).flatten().view(mx.uint8)
+        for state in states
+        for buffers in state.held
+    ]
+    mx.eval(parts)
+    return [np.array(part).data for part in parts]
 
-    def write(self, views: Views, keys: mx.array, values: mx.array) -> None:
-        for view in views.each:
-            for buffers, new in zip(self.held, (keys, values), strict=True):
-                if isinstance(view.write, tuple):
-                    buffers[view.buffer][view.write] = _as_grid(new, view)
-                else:
-                    buffers[view.buffer] = mx.put_along_axis(buffers[view.buffer], view.write, _as_grid(new, view), 2)
 
-    def attend(self, views: Views, queries: mx.array, scale: float, cap: float | None) -> mx.array:
-        """Gives [tokens, heads x head size]."""
-        outputs, (keys, values) = [], self.held
-        for view in views.each:
-            inputs = _as_grid(queries, view), keys[view.buffer][view.read], values[view.buffer][view.read]
-            if cap is None:
-                output = mx.fast.scaled_dot_product_attention(*inputs, scale=scale, mask=view.mask)
-            else:
-                output = _capped_attention(*inputs, scale, cap, view.mask)
-            output = output.transpose(0, 2, 1, 3) if view.depth > 1 else output
-            outputs.append(output.reshape(view.seats * view.depth, -1))
-        return views.gathered(outputs)
+def imported(states: Sequence[Buffers], data: memoryview, held: Stretch, place: Place, start: int, end: int) -> None:
+    """Writes the positions from `start` to `end` into a seat, out of bytes that hold more."""
+    shift = held.start if held.kind == SNAPSHOT else place.origin  # a snapshot's one column stands for any position
+    made, offset, name = [], 0, place.buffer.name
+    for buffers, form in (pair for state in states for pair in zip(state.held, state.formats, strict=True)):
+        size = form.nbytes * (held.end - held.start)
+        part = from_numpy(np.frombuffer(data, np.uint8, size, offset)).view(form.dtype)
+        part = part.reshape(1, form.heads, -1, form.size)[:, :, start - held.start : end - held.start]
+        buffers[name][place.seat : place.seat + 1, :, start - shift : end - shift] = part
+        made.append(buffers[name])
+        offset += size
+    mx.async_eval(made)
 
 
 def _joined(buffers: dict[int, mx.array], form: Format, target: Buffer, run: _Run) -> mx.array:
@@ -162,25 +167,3 @@ def _copies(moves: Moves, kind: str) -> Copies:
 
 def _next_in(run: _Run) -> tuple[int, list[_Source]]:
     return run.seat + run.seats, [source._replace(seat=source.seat + run.seats) for source in run.sources]
-
-
-def _as_grid(tokens: mx.array, view: View) -> mx.array:
-    """[seats, heads, depth, head size]"""
-    tokens = view.select(tokens)
-    if view.depth == 1:
-        return tokens
-    return tokens.reshape(view.seats, view.depth, -1, tokens.shape[-1]).transpose(0, 2, 1, 3)
-
-
-def _capped_attention(
-    queries: mx.array, keys: mx.array, values: mx.array, scale: float, cap: float, mask: mx.array | str | None
-) -> mx.array:
-    """Gemma 2's, for which MLX has no fused kernel."""
-    seats, kv_heads, length, size = keys.shape
-    depth = queries.shape[2]
-    grouped = (queries * (scale / cap)).reshape(seats, kv_heads, -1, depth, size)
-    scores = mx.tanh(grouped @ keys[:, :, None].swapaxes(-1, -2)) * cap
-    if mask is not None:
-        allowed = band(depth, length, length) if isinstance(mask, str) else mask
-        scores = mx.where(allowed.reshape(-1, 1, 1, depth, length), scores, -mx.inf)
-    return (mx.softmax(scores, axis=-1, precise=True) @ values[:, :, None]).reshape(queries.shape)

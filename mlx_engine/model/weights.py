@@ -1,7 +1,7 @@
 """A checkpoint's weights, sized before any of them is read, and arranged for our decoder."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +10,7 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from mlx_engine.errors import ModelLoadError, one_line
+from mlx_engine.model.attention import QuantizedKVState
 from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.model.config import Architecture
 from mlx_engine.model.state import Format
@@ -55,6 +56,14 @@ class Weights(ABC):
     def attention(self) -> list[tuple[int, int | None]]:
         """Each layer's heads and their size. The size is None where MLX has no fused kernel, whatever it is."""
 
+    def with_kv_bits(self, bits: int | None) -> Self:
+        if bits:
+            raise ModelLoadError(
+                f"{self.checkpoint.files.name} runs in mlx-lm's model, whose KV cannot be quantised here. "
+                "Leave kv_bits out."
+            )
+        return self
+
     def read(self) -> None:
         try:
             _read(self._arrays_to_read())
@@ -76,10 +85,19 @@ class DecoderWeights(Weights):
     """The plain layers out of mlx-lm's model, which is never run."""
 
     ranks: int = 1  # among which each layer is divided
+    kv_bits: int | None = None
 
     @classmethod
     def taken_from(cls, checkpoint: Checkpoint, model: Any, dtype: mx.Dtype, four_bit_bytes: int | None) -> Self:
         return cls(checkpoint, _taken_apart(model), dtype, four_bit_bytes)
+
+    def with_kv_bits(self, bits: int | None) -> Self:
+        if bits and (sizes := [shape.size for shape in self.shapes if shape.size % 32]):
+            raise ModelLoadError(
+                f"The heads of {self.checkpoint.files.name} have {sizes[0]} channels, and KV is quantised in groups "
+                "of 32. Leave kv_bits out."
+            )
+        return replace(self, kv_bits=bits)
 
     @cached_property
     def shapes(self) -> list[HeadShape]:
@@ -97,7 +115,8 @@ class DecoderWeights(Weights):
         """Of a layer's state: its keys and values, or its last inputs and its matrices."""
         text, shape = self.architecture.text, self.shapes[index]
         if not self.architecture.layers[index].is_recurrent:
-            return [Format(shape.kv_heads, shape.size, self.dtype)] * 2
+            plain = Format(shape.kv_heads, shape.size, self.dtype)
+            return QuantizedKVState.formats_for(plain, self.kv_bits) if self.kv_bits else [plain] * 2
         width, taps, _ = self.tree["model"]["layers"][index]["linear_attn"]["conv1d"].weight.shape
         matrix = text["linear_value_head_dim"] * text["linear_key_head_dim"]
         return [Format(taps - 1, width, self.dtype), Format(text["linear_num_value_heads"], matrix, mx.float32)]
@@ -112,7 +131,8 @@ class DecoderWeights(Weights):
 
     @property
     def attention(self) -> list[tuple[int, int | None]]:
-        return [(each.heads, None if self.architecture.traits.caps_attention else each.size) for each in self.shapes]
+        is_unfused = self.architecture.traits.caps_attention or self.kv_bits
+        return [(each.heads, None if is_unfused else each.size) for each in self.shapes]
 
     def _arrays_to_read(self) -> list[mx.array]:
         """Projections of one input are joined while they are lazy, so that the separate ones never fill memory."""

@@ -1,5 +1,7 @@
 """Keeps the KV of sequences and of cached prefixes within an allowance of bytes."""
 
+from array import array
+from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,6 +13,8 @@ from mlx_engine.schedule.sequence import Sequence
 
 _WORTH_SHARING = 16  # tokens of common prefix that repay a wait or a saved window
 _FIRST_INTERVAL = 1024
+_MOST_UNSAVED = 64
+_MOST_FAILED_READS = 4
 
 
 class Allowance(NamedTuple):
@@ -30,13 +34,16 @@ class Start(NamedTuple):
 
 
 class Memory:
-    def __init__(self, layout: KVLayout, caches_prefixes: bool) -> None:
-        self._layout, self._caches_prefixes = layout, caches_prefixes
+    def __init__(self, layout: KVLayout, caches_prefixes: bool, has_disk: bool) -> None:
+        self.layout, self._caches_prefixes = layout, caches_prefixes
         self._seating = Seating(layout)
         self._holders: dict[Sequence, int] = {}  # and their sizes
         self._parties: list[list[Sequence]] = []
         self._padding = 0
         self.prefixes = PrefixTree(layout)
+        self._has_disk = has_disk
+        # The lineage and tokens of prefixes that may not be on the disk yet.
+        self.unsaved: deque[tuple[bytes, array[int]]] = deque(maxlen=_MOST_UNSAVED * has_disk)
         self.allowance = Allowance(0, 0, 0)
         self.needed = 0  # by the sequences that hold KV
         self.peak_bytes = 0
@@ -59,29 +66,29 @@ class Memory:
 
     def soon(self, sequence: Sequence) -> int:
         """Its size once it has grown by a block."""
-        length = min(sequence.length + self._layout.block, sequence.request.max_length - 1)
-        return max(self._layout.least_size(length, sequence.request.prompt.widest_tile), self.size_of(sequence))
+        length = min(sequence.length + self.layout.block, sequence.request.max_length - 1)
+        return max(self.layout.least_size(length, sequence.request.prompt.widest_tile), self.size_of(sequence))
 
     def can_resume(self, sequence: Sequence, position: int) -> bool:
         """From the state that it holds."""
-        return (self._layout.rewinds or position == sequence.computed) and self._reaches(sequence.lanes, position)
+        return (self.layout.rewinds or position == sequence.computed) and self._reaches(sequence.lanes, position)
 
     def until_mark(self, sequence: Sequence, count: int) -> int:
         """A snapshot can be taken only between passes, so a pass must stop where one is wanted."""
         ahead = (mark - sequence.computed for mark in sequence.marks if mark > sequence.computed)
-        return count if self._layout.rewinds else min(count, next(ahead, count))
+        return count if self.layout.rewinds else min(count, next(ahead, count))
 
     def find_start(self, sequence: Sequence) -> Start:
         """The longest prefix that the cache or another sequence has computed."""
-        best = Prefix(0, {kind: Lane(kind, Extent(), []) for kind in self._layout.kinds}, 0)
+        best = Prefix(0, {kind: Lane(kind, Extent(), []) for kind in self.layout.kinds}, 0)
         if not (self._caches_prefixes and sequence.may_borrow):
             return Start(best, 0, False)
-        most = len(sequence.tokens) - 1  # the last token must run, for its logits
-        cached, matched = self.prefixes.find(sequence.tokens, most)
+        most = min(sequence.first_output, len(sequence.tokens) - 1)
+        cached, matched = self.prefixes.find(sequence.lineage, sequence.tokens, most)
         while cached and (most_of_cache := sequence.outside_tiles(cached.end)) < cached.end:
-            cached = self.prefixes.find(sequence.tokens, most_of_cache)[0]
+            cached = self.prefixes.find(sequence.lineage, sequence.tokens, most_of_cache)[0]
         best, coming = cached or best, 0
-        for other in self._holders:
+        for other in (other for other in self._holders if other.lineage == sequence.lineage):
             shared = sequence.outside_tiles(min(common_length(other.tokens, sequence.tokens), most))
             matched, end = max(matched, shared), min(shared, other.computed)
             coming = max(coming, shared) if end < shared and other.uncomputed > 1 else coming
@@ -93,34 +100,52 @@ class Memory:
         """Gives a sequence its KV. `followers` are queued behind it."""
         end, sequence.lanes, sequence.drafted = start.prefix
         for kind, lane in sequence.lanes.items():
-            lane.reshape(self._layout.kinds[kind].holding(lane.extent.start, end, end + 1, sequence.length))
+            lane.reshape(self.layout.kinds[kind].holding(lane.extent.start, end, end + 1, sequence.length))
         sequence.computed = end
         sequence.has_borrowed |= end > 0
         sequence.cached_tokens = end if sequence.cached_tokens is None else sequence.cached_tokens
-        if self._caches_prefixes and not self._layout.resumes_anywhere:
+        if self._caches_prefixes and not self.layout.resumes_anywhere:
             sequence.marks = self._marks(sequence, start.matched, followers)
+        may_read = self._has_disk and sequence.may_borrow and sequence.failed_reads < _MOST_FAILED_READS
+        sequence.awaits_disk = may_read and sequence.first_output - end >= _WORTH_SHARING
         self._count(sequence)
+
+    def make_way(self, sequence: Sequence, end: int) -> bool:
+        """Makes room for its state up to `end` to be read from the disk, if the allowance has it."""
+        kinds, extents = self.layout.kinds, {}
+        for name, lane in sequence.lanes.items():
+            reach = kinds[name].reach(end)
+            oldest = lane.extent.start if reach <= sequence.computed else reach
+            extents[lane] = kinds[name].holding(oldest, end, end + 1, sequence.length)
+        if not self._fits(sequence, extents):
+            return False
+        self._reshape(sequence, extents)
+        first = 0 if self.layout.rewinds else end
+        sequence.marks = tuple(m for m in sequence.marks if m >= first and self._reaches(sequence.lanes, m))
+        return True
+
+    def skip_to(self, sequence: Sequence, end: int) -> None:
+        """Its state up to `end` has come from the disk."""
+        if sequence.length == sequence.prompt_length:
+            sequence.cached_tokens = end
+        sequence.has_borrowed |= end > 0
+        sequence.computed, sequence.awaits_disk = end, False
 
     def grow(self, sequence: Sequence, count: int) -> bool:
         """Makes room for `count` more positions, if the allowance has it."""
-        kinds, start, lanes = self._layout.kinds, sequence.computed, sequence.lanes.values()
-        if start in sequence.marks and not self._layout.rewinds:
+        kinds, start, lanes = self.layout.kinds, sequence.computed, sequence.lanes.values()
+        if start in sequence.marks and not self.layout.rewinds:
             self._cache_marks(sequence, [start])
         extents = {
             lane: kinds[lane.kind].extended(lane.extent, start, start + count, sequence.length) for lane in lanes
         }
         if all(lane.extent is extent for lane, extent in extents.items()):
             return True
-        growth = sum(e.capacity * kinds[lane.kind].position_bytes for lane, e in extents.items()) - self.size_of(
-            sequence
-        )
-        if self.needed + growth > self.allowance.live:
+        if not self._fits(sequence, extents):
             return False
         passed = [m for m in sequence.marks if any(e.start > kinds[lane.kind].reach(m) for lane, e in extents.items())]
         self._cache_marks(sequence, passed)
-        for lane, extent in extents.items():
-            lane.reshape(extent)
-        self._count(sequence)
+        self._reshape(sequence, extents)
         return True
 
     def close(self, sequence: Sequence, keeps_prefix: bool) -> None:
@@ -128,11 +153,12 @@ class Memory:
         end, turn_end = min(sequence.computed, len(sequence.tokens)), sequence.request.prompt.turn_end
         if keeps_prefix and self._caches_prefixes and end and self.can_resume(sequence, end):
             self._cache_marks(sequence, [mark for mark in sequence.marks if mark <= end])
-            self.prefixes.add(sequence.tokens, _prefix_of(sequence, end))
+            self._cache(sequence, end)
             if turn_end and (resumed := sequence.cached_tokens or 0) < turn_end:  # a new turn, and not a retry
                 # The next request may edit this question, have the reply rewritten by the template, or go on.
                 self.prefixes.thin_latest([resumed, min(turn_end, end), end])
         sequence.lanes, sequence.computed, sequence.drafted, sequence.marks = {}, 0, 0, ()
+        sequence.awaits_disk = False
         self._count(sequence)
         del self._holders[sequence]
         self._trim_prefixes()
@@ -161,8 +187,22 @@ class Memory:
         self.peak_bytes = max(self.peak_bytes, self.held_bytes)
         return moves
 
+    def _fits(self, sequence: Sequence, extents: dict[Lane, Extent]) -> bool:
+        size = sum(extent.capacity * self.layout.kinds[lane.kind].position_bytes for lane, extent in extents.items())
+        return self.needed + size - self.size_of(sequence) <= self.allowance.live
+
+    def _reshape(self, sequence: Sequence, extents: dict[Lane, Extent]) -> None:
+        for lane, extent in extents.items():
+            lane.reshape(extent)
+        self._count(sequence)
+
+    def _cache(self, sequence: Sequence, end: int, is_landmark: bool = False) -> None:
+        self.prefixes.add(sequence.lineage, sequence.tokens, _prefix_of(sequence, end), is_landmark)
+        if self._has_disk and end >= _WORTH_SHARING:
+            self.unsaved.append((sequence.lineage, sequence.tokens[:end]))
+
     def _count(self, sequence: Sequence) -> None:
-        size = size_of(sequence.lanes, self._layout)
+        size = size_of(sequence.lanes, self.layout)
         self.needed += size - self.size_of(sequence)
         self._holders[sequence], self.has_changed = size, True
 
@@ -181,15 +221,15 @@ class Memory:
         branches = (matched, *(common_length(follower.tokens, sequence.tokens) for follower in followers))
         marks.update(min(mark, sequence.length - 1) for mark in branches if mark >= sequence.computed + _WORTH_SHARING)
         marks = set(map(sequence.outside_tiles, marks))
-        first = 1 if self._layout.rewinds else max(1, sequence.computed)
+        first = 1 if self.layout.rewinds else max(1, sequence.computed)
         return tuple(sorted(mark for mark in marks if mark >= first and self._reaches(sequence.lanes, mark)))
 
     def _reaches(self, lanes: Lanes, position: int) -> bool:
-        return all(lane.extent.start <= self._layout.kinds[kind].reach(position) for kind, lane in lanes.items())
+        return all(lane.extent.start <= self.layout.kinds[kind].reach(position) for kind, lane in lanes.items())
 
     def _cache_marks(self, sequence: Sequence, marks: list[int]) -> None:
         for mark in marks:
-            self.prefixes.add(sequence.tokens, _prefix_of(sequence, mark), mark != sequence.request.prompt.turn_end)
+            self._cache(sequence, mark, mark != sequence.request.prompt.turn_end)
         sequence.marks = tuple(mark for mark in sequence.marks if mark not in marks)
         self.has_changed = True
 

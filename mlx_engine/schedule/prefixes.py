@@ -1,7 +1,7 @@
 """The KV of earlier sequences, as a tree, so that tokens which they share are held once."""
 
 from array import array
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 
 from mlx_engine.schedule.lanes import Lane, Lanes, size_of
 from mlx_engine.schedule.layout import SNAPSHOT, Extent, KVLayout
+from mlx_engine.schedule.plan import Piece
 
 # Bounds the number of buffers, of which Metal allows 499,000.
 MAX_SEGMENTS = 1024
@@ -28,6 +29,14 @@ class Prefix(NamedTuple):
     end: int
     lanes: Lanes
     drafted: int  # how far a draft model's part of it is computed
+
+
+class Stretch(NamedTuple):
+    """Positions of one kind of state. A snapshot counts as the last position that went into it."""
+
+    kind: str
+    start: int
+    end: int
 
 
 @dataclass(eq=False)
@@ -54,7 +63,7 @@ class PrefixTree:
     def __init__(self, layout: KVLayout) -> None:
         self._layout = layout
         self._kinds = {name: kind for name, kind in layout.kinds.items() if name != SNAPSHOT}
-        self._root = Segment(None, 0, array("i"))
+        self._roots: defaultdict[bytes, Segment] = defaultdict(lambda: Segment(None, 0, array("i")))  # by lineage
         # Least recently used first. A segment is used whenever a child is, so the first is always a leaf.
         self._segments: OrderedDict[Segment, None] = OrderedDict()
         self._latest: list[Segment] = []  # the conversation that was added last
@@ -67,9 +76,9 @@ class PrefixTree:
     def latest_size(self) -> int:
         return sum(size_of(segment.lanes, self._layout) for segment in self._latest if segment in self._segments)
 
-    def find(self, tokens: "array[int]", most: int) -> tuple[Prefix | None, int]:
+    def find(self, lineage: bytes, tokens: "array[int]", most: int) -> tuple[Prefix | None, int]:
         """The longest prefix that can be resumed, of up to `most` tokens, and how many tokens match in all."""
-        path, matched = self._walk(tokens[:most])
+        path, matched = self._walk(lineage, tokens[:most])
         kinds, best = self._kinds, None
         unbroken_from = dict.fromkeys(kinds, 0)
         for segment in path:
@@ -87,14 +96,14 @@ class PrefixTree:
             lanes[name] = Lane(name, Extent(start, end - start), pieces)
         return Prefix(end, lanes, min([end, *(each.drafted for each in path if each.drafted < each.end)])), matched
 
-    def add(self, tokens: "array[int]", prefix: Prefix, is_landmark: bool = False) -> None:
+    def add(self, lineage: bytes, tokens: "array[int]", prefix: Prefix, is_landmark: bool = False) -> None:
         """Keeps as much of `prefix` as the tree lacks."""
         tokens = tokens[: prefix.end]
-        path, matched = self._walk(tokens)
+        path, matched = self._walk(lineage, tokens)
         self._cut(path, matched)
         path = [segment for segment in path if segment.start < matched]
         if matched < prefix.end:
-            parent = path[-1] if path else self._root
+            parent = path[-1] if path else self._roots[lineage]
             path.append(Segment(parent, matched, tokens[matched:], drafted=max(matched, prefix.drafted)))
             parent.children[tokens[matched]] = path[-1]
         for name, lane in prefix.lanes.items():
@@ -111,6 +120,27 @@ class PrefixTree:
         self._latest = path
         while len(self._segments) > MAX_SEGMENTS:
             self._evict()
+
+    def held(self, lineage: bytes, tokens: "array[int]") -> list[Stretch]:
+        """What it has of these tokens' state."""
+        path, matched = self._walk(lineage, tokens)
+        stretches = (
+            Stretch(name, each.end - 1 if name == SNAPSHOT else each.start, min(each.end, matched))
+            for each in path
+            for name in each.lanes
+        )
+        return [stretch for stretch in stretches if stretch.start < stretch.end]
+
+    def pieces(self, lineage: bytes, tokens: "array[int]", stretch: Stretch) -> list[Piece]:
+        """Where that state lies. Empty unless all of it is held."""
+        kind, start, end = stretch
+        path, matched = self._walk(lineage, tokens[:end])
+        if matched < end:
+            return []
+        if kind == SNAPSHOT:
+            return path[-1].lanes[kind].pieces if path[-1].end == end and kind in path[-1].lanes else []
+        pieces = [piece for each in path if kind in each.lanes for piece in each.lanes[kind].read(start, end)]
+        return pieces if sum(piece.end - piece.start for piece in pieces) == end - start else []
 
     def thin_latest(self, resumable: list[int]) -> None:
         """Drops earlier turns' windows and snapshots, but for those at `resumable`, at landmarks and at branches."""
@@ -129,9 +159,9 @@ class PrefixTree:
             self._evict()
         return len(self._segments) < before
 
-    def _walk(self, tokens: "array[int]") -> tuple[list[Segment], int]:
+    def _walk(self, lineage: bytes, tokens: "array[int]") -> tuple[list[Segment], int]:
         """The segments that `tokens` enter, and how many of the tokens they match."""
-        path, segment, matched = [], self._root, 0
+        path, segment, matched = [], self._roots[lineage], 0
         while matched == segment.end < len(tokens) and tokens[matched] in segment.children:
             path.append(segment := segment.children[tokens[matched]])
             matched += common_length(segment.tokens, tokens, matched)

@@ -46,9 +46,9 @@ class Scheduler(Generic[S]):
     Only a resting or a newer sequence is preempted, so the oldest that runs always advances.
     """
 
-    def __init__(self, layout: KVLayout, limits: Limits) -> None:
+    def __init__(self, layout: KVLayout, limits: Limits, has_disk: bool = False) -> None:
         self._layout, self._limits = layout, limits
-        self.memory = Memory(layout, limits.prefix_cache)
+        self.memory = Memory(layout, limits.prefix_cache, has_disk)
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: list[S] = []  # in the order in which they got their places
         self.resting: dict[S, _Rest] = {}
@@ -126,6 +126,12 @@ class Scheduler(Generic[S]):
             sequence.computed = position
         else:
             self._preempt(sequence)
+
+    def restart(self, sequence: S) -> None:
+        """Drops its KV, and puts it at the front of the queue."""
+        self._release(sequence, keeps_prefix=False)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
 
     def distrust_prefixes(self, sequence: S) -> bool:
         """NaN spreads backwards within a chunk, so it may have come from another request's prefix.
@@ -237,6 +243,8 @@ class Scheduler(Generic[S]):
 
     def _chunk(self, sequence: S, count: int) -> int:
         """About `count` tokens. They hold at most one tile, whole and encoded, and stop where a snapshot is wanted."""
+        if sequence.awaits_disk:
+            return 0
         start, end = sequence.computed, sequence.computed + self.memory.until_mark(sequence, count)
         if (tile := sequence.next_tile) and tile.start < end:
             later = (each.start for each in sequence.request.prompt.tiles if each.start > tile.start)
@@ -331,9 +339,7 @@ class Scheduler(Generic[S]):
 
     def _preempt(self, sequence: S) -> None:
         if sequence.lanes:
-            self._release(sequence, keeps_prefix=False)
-            self.waiting[sequence] = None
-            self.waiting.move_to_end(sequence, last=False)
+            self.restart(sequence)
             self.preemptions += 1
 
     def _release(self, sequence: S, keeps_prefix: bool) -> None:

@@ -17,9 +17,11 @@ class Sequence:
     """A prompt is many tokens that are not computed, and decoding is one. Only this package writes these fields."""
 
     __slots__ = (
+        "awaits_disk",
         "cached_tokens",
         "computed",
         "drafted",
+        "failed_reads",
         "has_borrowed",
         "is_paused",
         "lanes",
@@ -46,6 +48,7 @@ class Sequence:
         self.drafted = 0  # the same count for a draft model
         self.lanes: Lanes = {}  # empty while it holds no KV
         self.is_paused = False  # it keeps its place, but sits out passes
+        self.awaits_disk, self.failed_reads = False, 0  # it sits out passes while its prefix is looked for there
         self.turn_start = 0  # its length when it last got a place
         self.cached_tokens: int | None = None  # set when it first runs
         self.may_borrow, self.has_borrowed = True, False  # a prefix that another sequence computed
@@ -58,6 +61,16 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) + self.unread - self.computed
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose output is wanted. A prefix cannot stand in for that one."""
+        return self.length - 1
+
+    @property
+    def lineage(self) -> bytes:
+        """What its KV depends on beside its tokens. Prefixes are shared only within one."""
+        return b""
 
     @property
     def room(self) -> int:

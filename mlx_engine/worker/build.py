@@ -1,13 +1,20 @@
 """Reads a model's weights and makes what the loop runs on. Lazy arrays cannot cross threads, so the worker does it."""
 
 import contextlib
+import json
 import logging
+import os
 from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
 
+from mlx_engine.disk.folder import Folder
+from mlx_engine.disk.transfers import Transfers
 from mlx_engine.distributed.leader import Leader
 from mlx_engine.distributed.link import Link
 from mlx_engine.distributed.sharding import shard
 from mlx_engine.distributed.share import ShareRequest, load_share
+from mlx_engine.errors import ModelLoadError
 from mlx_engine.model import system_memory
 from mlx_engine.model.assistant import Assistant, check_pair
 from mlx_engine.model.borrowed.network import BorrowedNetwork
@@ -49,8 +56,9 @@ class Blueprint:
         can_tell = all(has_known_size(each.architecture.raw) for each in checkpoints)
         if can_tell and not all(checkpoint.files.has_weights for checkpoint in checkpoints):
             dtype = self.settings.dtype or self.device.default_dtype
-            weights = expected_weights(self.checkpoint, self.settings.quantize, dtype)
-            draft = expected_weights(self.draft, None, dtype) if self.draft else None
+            bits = self.settings.kv_bits
+            weights = expected_weights(self.checkpoint, self.settings.quantize, dtype).with_kv_bits(bits)
+            draft = expected_weights(self.draft, None, dtype).with_kv_bits(bits) if self.draft else None
             weights = shard(weights, self.link.group) if self.link else weights
             Ledger.of(self.device).check(self._needs(weights, draft, self.device))
         for checkpoint in checkpoints:
@@ -62,17 +70,22 @@ class Blueprint:
         weights: Weights
         if self.link:
             request = ShareRequest(
-                self.checkpoint.files.name, settings.revision, settings.quantize, dtype, settings.wire_memory
+                self.checkpoint.files.name,
+                settings.revision,
+                settings.quantize,
+                dtype,
+                settings.kv_bits,
+                settings.wire_memory,
             )
             self.link.announce(request)
             weights, device = load_share(self.link, request, device)
         else:
             device.prepare(settings.wire_memory)
-            weights = open_weights(self.checkpoint, settings.quantize, dtype)
+            weights = open_weights(self.checkpoint, settings.quantize, dtype).with_kv_bits(settings.kv_bits)
         with contextlib.ExitStack() as on_failure:
             if self.link:
                 on_failure.callback(self.link.meet, is_ready=False)
-            draft = open_weights(self.draft, None, dtype) if self.draft else None
+            draft = open_weights(self.draft, None, dtype).with_kv_bits(settings.kv_bits) if self.draft else None
             account = Ledger.of(device).open(self._needs(weights, draft, device), settings.prefix_bytes)
             on_failure.callback(account.close)
             parts = self._parts(weights, draft, account)
@@ -90,12 +103,14 @@ class Blueprint:
                 "The weights take %s of this Mac's %s. If replies are slow, try wire_memory=True (--wire-memory).",
                 *map(format_size, (needs.weight_bytes, system_memory.ram())),
             )
+        folder = self._open_folder(weights)
         sampler = Sampler(rows, self.never_sampled)
         sources: list[Source] = [TextSource()] if settings.speculate and needs.layout.rewinds else []
         network: Network
         if isinstance(weights, BorrowedWeights):
             weights.read()
             network = BorrowedNetwork(weights)
+            states = network.buffers
         else:
             assert isinstance(weights, DecoderWeights) and isinstance(draft, DecoderWeights | None)
             if draft and draft.architecture.is_assistant:
@@ -103,6 +118,7 @@ class Blueprint:
             for each in filter(None, (None if self.link else weights, draft)):  # a rank's share is read already
                 each.read()
             decoder = Decoder(weights)
+            states = list(decoder.states)
             if draft and draft.architecture.is_assistant:
                 sources.append(AssistantSource(Assistant(draft, decoder), sampler))
             elif draft:
@@ -111,4 +127,18 @@ class Blueprint:
         outputs = max(1, account.scratch // needs.output_bytes)
         limits = Limits(min(settings.max_running, outputs), settings.prefix_cache, account.widest_pass, outputs)
         images = ImageEncoder(self.checkpoint, weights.dtype, account)
-        return Parts(network, sampler, Speculator(sources) if sources else None, limits, account, images)
+        disk = Transfers(folder, states) if folder else None
+        return Parts(network, sampler, Speculator(sources) if sources else None, limits, account, images, disk)
+
+    def _open_folder(self, weights: Weights) -> Folder | None:
+        settings, checkpoint = self.settings, self.checkpoint
+        if settings.cache_dir is None:
+            return None
+        if self.link or (isinstance(weights, BorrowedWeights) and weights.snapshots):
+            why = "is divided among ranks" if self.link else "is kept in mlx-lm's own caches"
+            raise ModelLoadError(
+                f"The state of {checkpoint.files.name} {why}, so it cannot be saved. Leave cache_dir out."
+            )
+        numbers = settings.quantize, str(weights.dtype), settings.kv_bits
+        identity = json.dumps([checkpoint.stamp(), numbers, [version(name) for name in ("mlx-engine", "mlx-lm")]])
+        return Folder(Path(os.path.expanduser(settings.cache_dir)), settings.cache_dir_bytes, identity)  # noqa: PTH111

@@ -125,11 +125,14 @@ class Account:
             self.needs = needs
             self._ledger.divide()
 
-    def advice(self, kv_bytes: int) -> str:
-        """How to get a budget of `kv_bytes`."""
+    def advice(self, length: int, chunk: int) -> str:
+        """How to make room for a prompt of `length` tokens."""
+        kv_bytes, layouts = self.needs.layout.least_size(length, chunk), self.needs.smaller_layouts.items()
+        fitting = [bits for bits, layout in layouts if layout.least_size(length, chunk) <= self.budget]
+        quantised = f", or pass kv_bits={max(fitting)}" if fitting else ""
         if kv_bytes <= replace(self.needs, kv_budget=kv_bytes).room_for_kv(self._ledger.left):
-            return f", or pass kv_budget={kv_bytes}"
-        return self._ledger.advice(self.needs, kv_bytes - self.needs.room_for_kv(self._ledger.left))
+            return f"{quantised}, or pass kv_budget={kv_bytes}"
+        return quantised + self._ledger.advice(self.needs, kv_bytes - self.needs.room_for_kv(self._ledger.left))
 
     def spend(self, plan: Callable[[Allowance], Pass[S]]) -> Pass[S]:
         """Has a pass planned within what other engines leave, and enters it."""

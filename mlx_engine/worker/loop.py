@@ -9,6 +9,7 @@ from functools import partial
 
 import mlx.core as mx
 
+from mlx_engine.disk.transfers import Transfers
 from mlx_engine.errors import MemoryBudgetError, for_reader, one_line
 from mlx_engine.model.decoder import Network
 from mlx_engine.response.chunks import FinishReason
@@ -33,6 +34,7 @@ class Parts:
     limits: Limits
     account: Account
     images: ImageEncoder
+    disk: Transfers | None
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,8 @@ class Worker:
     def __init__(self, parts: Parts) -> None:
         self.account = parts.account
         self._network, self._sampler, self._speculator = parts.network, parts.sampler, parts.speculator
-        self.scheduler: Scheduler[Generation] = Scheduler(parts.account.needs.layout, parts.limits)
-        self._images = parts.images
+        self.scheduler: Scheduler[Generation] = Scheduler(parts.account.needs.layout, parts.limits, bool(parts.disk))
+        self._images, self._disk = parts.images, parts.disk
         self._flight: Flight | None = None
         self._pool = ThreadPoolExecutor(2 * parts.limits.max_running, "mlx-engine-constraint")
         self._paused: list[Generation] = []
@@ -60,7 +62,8 @@ class Worker:
 
     @property
     def is_idle(self) -> bool:
-        return self.scheduler.is_idle and self._flight is None
+        is_writing = self._disk and self._disk.is_busy(self.scheduler.memory)
+        return self.scheduler.is_idle and self._flight is None and not is_writing
 
     def add(self, generation: Generation) -> None:
         self.scheduler.add(generation)
@@ -71,6 +74,8 @@ class Worker:
         plan, has_encoded = None, False
         try:
             self._resume_paused()
+            if self._disk:
+                self._disk.step(self.scheduler)
             has_encoded = self._encode_images()
             drafts = self._draft()
             started, looks_ahead = time.perf_counter(), self._flight is not None
@@ -101,9 +106,13 @@ class Worker:
         self._publish()  # first, so that a reader who sees the end also sees the memory freed
         generation.finish(for_reader(end) if isinstance(end, Exception) else end)
 
+    def finish_writing(self) -> None:
+        if self._disk:
+            self._disk.finish(self.scheduler.memory)
+
     def _encode_images(self) -> bool:
         """Runs one layer of the vision tower, if a prompt is waiting for it."""
-        if generation := self._images.waiting(self.scheduler.running):
+        if generation := self._images.waiting([each for each in self.scheduler.running if not each.awaits_disk]):
             self._land()  # finished tokens must not wait for it
             try:
                 self._images.step()
@@ -269,6 +278,7 @@ class Worker:
             scratch_bytes=self.account.scratch,
             preemptions=scheduler.preemptions,
             tiles_encoded=self._images.tiles_encoded,
+            restored_tokens=self._disk.restored_tokens if self._disk else 0,
             **vars(self._work),
         )
         self.published = (stats, self._added)

@@ -97,6 +97,7 @@ class WorkerThread:
         try:
             self._step_until_closed(worker)
             self.fail_all(self._why_closed)
+            worker.finish_writing()
         except BaseException as error:  # its state is unknown, but no reader may be left waiting
             self.fail_all(f"The engine failed ({one_line(error)}). Load the model again.")
         last = replace(

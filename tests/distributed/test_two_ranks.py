@@ -120,12 +120,14 @@ def test_mlx_launch_needs_no_other_flag(checkpoint, family):
 
 
 @pytest.mark.slow
-def test_an_image_is_read_under_two_ranks(tmp_path):
-    seeing.write(tmp_path, "gemma3")
+@pytest.mark.parametrize("bits", [None, 8])
+def test_an_image_is_read_under_two_ranks(tmp_path, bits):
+    seeing.write(tmp_path, "gemma3", head_dim=32)
     seeing.noise(40, 30).save(image := tmp_path / "noise.png")
-    with ranks(tmp_path, "generate", "Hi", "--image", image, "-m", tmp_path, "--max-tokens", 9, "--json") as both:
+    flags = ["--image", image, "-m", tmp_path, "--max-tokens", 9, "--json", *["--kv-bits", bits] * bool(bits)]
+    with ranks(tmp_path, "generate", "Hi", *flags) as both:
         printed, _ = both[0].communicate("", 60)
-    with mlx_engine.load(tmp_path) as engine:
+    with mlx_engine.load(tmp_path, kv_bits=bits) as engine:
         assert json.loads(printed)["token_ids"] == engine.chat("Hi", images=[image], max_tokens=9).token_ids
 
 

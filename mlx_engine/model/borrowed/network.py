@@ -43,7 +43,8 @@ class BorrowedNetwork:
         self._model, self._rows = weights.tree, weights.architecture.rows
         buffers = {index: Buffers("full", formats) for index, formats in weights.kv.items()}
         self._kv, self._snapshots = {index: each.held for index, each in buffers.items()}, Snapshots(self._model)
-        self.states: list[Buffers | Snapshots] = [*buffers.values(), self._snapshots]
+        self.buffers = list(buffers.values())
+        self.states: list[Buffers | Snapshots] = [*self.buffers, self._snapshots]
 
     def move(self, moves: Moves) -> None:
         make_moves(moves, self.states)

@@ -1,0 +1,1 @@
+"""Prefixes in a folder, where they outlive the process."""
