@@ -1,4 +1,4 @@
-"""Answers yes/no questions over passages as one batch, under a grammar and a small KV budget.
+"""Answers yes/no questions over passages as one batch, within a small KV budget.
 
 Usage: python examples/boolq.py [MODEL [BOOLQ.jsonl]]
 
@@ -10,20 +10,19 @@ import sys
 from pathlib import Path
 
 import mlx_engine
-from mlx_engine import Grammar, LiveView
+from mlx_engine import LiveView
 
 path = Path(sys.argv[2]) if sys.argv[2:] else Path(__file__).with_name("boolq_sample.jsonl")
 with path.open(encoding="utf-8-sig") as file:
     rows = [json.loads(line) for line in file if line.strip()]
-yes_no = Grammar.choice(["Yes", "No"])
 
 with mlx_engine.load(*sys.argv[1:2], kv_budget="256MB") as engine, LiveView(engine, len(rows)) as view:
     prompts = [f"{row['passage']}\n\nQuestion: {row['question']}? Answer Yes or No." for row in rows]
     # All are queued at once. The engine runs as many as the budget holds, and the rest wait.
-    responses = [engine.chat(prompt, grammar=yes_no, temperature=0) for prompt in prompts]
+    queued = [engine.queue.classify(prompt, ["Yes", "No"]) for prompt in prompts]
     correct = 0
-    for row, response in zip(rows, responses, strict=True):
-        correct += (response.text == "Yes") == row.get("answer", row.get("label"))
+    for row, pending in zip(rows, queued, strict=True):
+        correct += (pending.result()["Yes"] > 0.5) == row.get("answer", row.get("label"))
         view.done += 1
 
 print(f"Accuracy: {correct}/{len(rows)} = {correct / len(rows):.0%}")

@@ -21,18 +21,23 @@ if TYPE_CHECKING:
     from mlx_engine.engine import Engine, load
     from mlx_engine.grammar.grammar import Grammar
     from mlx_engine.intake import ModelInfo
+    from mlx_engine.request import Adapter
     from mlx_engine.response.chunks import Chunk, Timings, TokenLogprob, ToolCall, ToolCallDelta, Usage
+    from mlx_engine.response.pending import Pending, Score
     from mlx_engine.response.response import Response
     from mlx_engine.stats import Stats
 
 # Imported on first use, so that `--help` and the tokenizer do not wait for MLX.
 _HOMES = {
+    "Adapter": "request",
     "Chunk": "response.chunks",
     "Engine": "engine",
     "Grammar": "grammar.grammar",
     "LiveView": "cli.live",
     "ModelInfo": "intake",
+    "Pending": "response.pending",
     "Response": "response.response",
+    "Score": "response.pending",
     "Stats": "stats",
     "Timings": "response.chunks",
     "TokenLogprob": "response.chunks",
@@ -44,6 +49,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Adapter",
     "Chunk",
     "ContextLengthError",
     "Engine",
@@ -56,7 +62,9 @@ __all__ = [
     "MemoryBudgetError",
     "ModelInfo",
     "ModelLoadError",
+    "Pending",
     "Response",
+    "Score",
     "Stats",
     "Timings",
     "TokenLogprob",

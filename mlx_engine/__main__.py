@@ -1,5 +1,16 @@
-"""`python -m mlx_engine` is the `mlx-engine` command."""
+"""The `mlx-engine` command, and `python -m mlx_engine`."""
 
-from mlx_engine.cli.main import main
+import signal
 
-main()
+
+def main() -> None:
+    # Until a model is loaded there is nothing to tidy, and Python could not stop an import or a load at once.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from mlx_engine.cli.main import main as run
+
+    run()
+
+
+if __name__ == "__main__":
+    main()

@@ -2,14 +2,13 @@
 
 import logging
 import reprlib
-import secrets
+import threading
 import weakref
-from array import array
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Literal, Self, Unpack
 
+from mlx_engine import names
 from mlx_engine.chat.messages import Messages, check_messages
 from mlx_engine.chat.prompt import Conversation
 from mlx_engine.chat.tokenizer import Tokenizer
@@ -21,14 +20,18 @@ from mlx_engine.grammar.grammar import Grammar, Schema
 from mlx_engine.grammar.matcher import TokenTable
 from mlx_engine.hub import ModelFiles
 from mlx_engine.intake import Intake, ModelInfo
+from mlx_engine.model.adapter_files import AdapterFile
 from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.model.device import Device
-from mlx_engine.request import OPTION_NAMES, Asked, Options, Prompt, Request, check_number
+from mlx_engine.readings import Queue, Text, Vectors
+from mlx_engine.request import OPTION_NAMES, Adapter, Asked, Options, Prompt, check_number
+from mlx_engine.response.pending import Score
 from mlx_engine.response.response import Response
 from mlx_engine.settings import Settings, Source
 from mlx_engine.stats import Stats
 from mlx_engine.worker.build import Blueprint
 from mlx_engine.worker.generation import Generation
+from mlx_engine.worker.job import Job
 from mlx_engine.worker.thread import WorkerThread
 
 _log = logging.getLogger("mlx_engine")
@@ -40,6 +43,7 @@ class Engine:
     def __init__(self, intake: Intake, thread: WorkerThread) -> None:
         self.model, self.tokenizer = intake.model, intake.tokenizer
         self._intake, self._thread = intake, thread
+        self._loading = threading.Lock()
         self._close = weakref.finalize(self, thread.close)
 
     @property
@@ -61,6 +65,7 @@ class Engine:
         reasoning_effort: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool | None = None,
+        adapter: Adapter | None = None,
         **asked: Unpack[Asked],
     ) -> Response:
         """Replies to OpenAI-shaped messages, or to one string as the user's turn. Returns at once.
@@ -79,7 +84,7 @@ class Engine:
         )
         prompt, rendered = self._intake.chat_prompt(conversation)
         dialect = self.tokenizer.prompter_for(conversation).dialect
-        return self._submit(prompt, options, ReplyForm.of_turn(dialect, rendered.reasoning, toolbox, answer))
+        return self._generate(prompt, options, adapter, ReplyForm.of_turn(dialect, rendered.reasoning, toolbox, answer))
 
     def encode_chat(
         self,
@@ -111,15 +116,68 @@ class Engine:
         *,
         grammar: Grammar | None = None,
         schema: Schema | None = None,
+        adapter: Adapter | None = None,
         **asked: Unpack[Asked],
     ) -> Response:
         """Continues raw text, in which control tokens count as such, or ids taken as given. Returns at once."""
         options = self._intake.options(asked, self.model.defaults)
-        return self._submit(self._intake.raw_prompt(prompt), options, ReplyForm.plain(_grammar(grammar, schema)))
+        return self._generate(
+            self._intake.raw_prompt(prompt), options, adapter, ReplyForm.plain(_grammar(grammar, schema))
+        )
+
+    def encode_prompt(self, prompt: str | Sequence[int]) -> list[int]:
+        """The ids that `complete` would read."""
+        return list(self._intake.raw_prompt(prompt).ids)
+
+    def score(
+        self, prompt: Text | Messages, continuations: Iterable[Text], *, adapter: Adapter | None = None
+    ) -> list[Score]:
+        """How likely each continuation is, after raw text, ids or a list of messages."""
+        return self.queue.score(prompt, continuations, adapter=adapter).result()
+
+    def classify(
+        self,
+        messages: Messages,
+        labels: Iterable[str],
+        *,
+        images: Sequence[Any] | None = None,
+        adapter: Adapter | None = None,
+    ) -> dict[str, float]:
+        """Each label's probability of being the whole answer, given that one of them is."""
+        return self.queue.classify(messages, labels, images=images, adapter=adapter).result()
+
+    def embed(
+        self,
+        texts: Iterable[str],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        adapter: Adapter | None = None,
+    ) -> Vectors:
+        """A row for each text. `prompt_name` is one of `model.prompt_names`, such as "query"."""
+        options: dict[str, Any] = {"prompt_name": prompt_name, "dimensions": dimensions, "truncate": truncate}
+        return self.queue.embed(texts, **options, adapter=adapter).result()
+
+    @property
+    def queue(self) -> Queue:
+        """`score`, `classify` and `embed` that return at once, so that many calls can share a batch."""
+        return Queue(self._intake, self._submit)
+
+    def load_adapter(self, source: Source) -> Adapter:
+        """A LoRA adapter from a folder or the Hub, to pass as `adapter`. It stays until the engine closes."""
+        if not (layers := len(self._intake.checkpoint.architecture.layers)):
+            raise ModelLoadError(f"An adapter needs our own decoder, and {self.model.name} runs in mlx-lm's. Fuse it.")
+        file, loaded = AdapterFile.read(source, self.model.name, layers), self._intake.adapters
+        with self._loading:
+            if file.digest not in loaded:
+                loaded[file.digest] = Adapter(file.name, self._thread.add_adapter(file), file.digest)
+        return loaded[file.digest]
 
     def check_options(self, thinking: bool | None = None, reasoning_effort: str | None = None, **options: Any) -> None:
         """Raises if this model would refuse them, so that a command can say so once and at its start."""
-        self._intake.options({name: options.get(name) for name in OPTION_NAMES}, {})
+        if given := {name: options[name] for name in OPTION_NAMES if options.get(name) is not None}:
+            self._intake.options(given, {})
         if (thinking, reasoning_effort) != (None, None):
             self.encode_chat("Hi", thinking=thinking, reasoning_effort=reasoning_effort)
 
@@ -136,24 +194,22 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _submit(self, prompt: Prompt, options: Options, form: ReplyForm) -> Response:
-        max_length = min(self.max_length, len(prompt.ids) + (options.max_tokens or self.max_length))
-        seed = secrets.randbits(64) if options.seed is None else options.seed
-        request = Request(replace(prompt, ids=array("i", prompt.ids)), options, max_length, seed)
+    def _generate(self, prompt: Prompt, options: Options, adapter: Adapter | None, form: ReplyForm) -> Response:
+        request = self._intake.request(prompt, options, adapter)
         matcher = form.grammar.compile(self._token_table) if form.grammar else None
-        generation = Generation(request, self.tokenizer, self.model.eos_ids, form, matcher)
-        self._thread.submit(generation)
+        return self._submit(Generation(request, self.tokenizer, self.model.eos_ids, form, matcher), form.answer)
+
+    def _submit(self, job: Job, answer: Grammar | None = None) -> Response:
+        self._thread.submit(job)
         # Through this bound method, a Response keeps its engine from being collected and closed.
-        return Response(
-            request, generation.channel, partial(self._cancel, generation), form.answer.parse if form.answer else None
-        )
+        return Response(job.request, job.channel, partial(self._cancel, job), answer)
 
     @cached_property
     def _token_table(self) -> TokenTable:
         return TokenTable.of_model(self.tokenizer, self.model.rows, self.model.eos_ids, self.model.suppressed_ids)
 
-    def _cancel(self, generation: Generation) -> None:
-        self._thread.cancel(generation)
+    def _cancel(self, job: Job) -> None:
+        self._thread.cancel(job)
 
 
 def load(
@@ -188,9 +244,13 @@ def start_engine(settings: Settings, link: Link | None) -> Engine:
     device, model = Device.detect(), settings.model
     if model is None:
         model = device.default_model
-        _log.warning("No model given: using %s, the default on a %s.", model, "GPU" if device.is_gpu else "CPU")
+        if not names.chosen_default():
+            _log.warning("No model given: using %s, the default on a %s.", model, "GPU" if device.is_gpu else "CPU")
     checkpoint = Checkpoint.open(model, settings.revision)
     name, architecture = checkpoint.files.name, checkpoint.architecture
+    for unused in ("kv_bits", "cache_dir", "draft_model") if checkpoint.pooling else ():
+        if getattr(settings, unused) is not None:
+            raise ModelLoadError(f"{name} is an embedding model, which has no use for {unused}. Leave it out.")
     context = architecture.context_length
     if settings.context_length is not None:
         context = check_number("context_length", settings.context_length, int, 2, architecture.longest_context)
@@ -206,7 +266,8 @@ def start_engine(settings: Settings, link: Link | None) -> Engine:
     thread = WorkerThread(blueprint.build)
     if link:
         link.on_loss = thread.fail_all
-    abilities = architecture.is_borrowed, architecture.lacks, checkpoint.sees_images
+    prompts = tuple(checkpoint.pooling.prompts) if checkpoint.pooling else ()
+    abilities = architecture.is_borrowed, architecture.lacks, checkpoint.sees_images, checkpoint.dimensions, prompts
     info = ModelInfo(name, architecture.family, architecture.rows, context, eos_ids, defaults, suppressed, *abilities)
     finds_branches = settings.prefix_cache and not thread.account.needs.layout.resumes_anywhere
     return Engine(Intake(info, checkpoint, tokenizer, thread.account, finds_branches), thread)

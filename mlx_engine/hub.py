@@ -2,18 +2,24 @@
 
 import contextlib
 import json
+import logging
 import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-from huggingface_hub import constants, get_cached_repo_tree, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, get_cached_repo_tree, snapshot_download, try_to_load_from_cache
 from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError, safe_open
 
+from mlx_engine import names
 from mlx_engine.errors import ModelLoadError, one_line
+from mlx_engine.stats import format_size
+
+_log = logging.getLogger("mlx_engine")
 
 # Named one by one, so that no code is ever fetched.
 _USUAL = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
@@ -25,7 +31,8 @@ ADAPTER_FILES = (
     "adapter_model.bin",
 )
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-METADATA = [*_USUAL, "chat_template.jinja", "chat_template.json", ADAPTER_FILES[0], TOOL_TEMPLATE]
+EMBEDDING_FILES = ("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
+METADATA = [*_USUAL, "chat_template.jinja", "chat_template.json", ADAPTER_FILES[0], TOOL_TEMPLATE, *EMBEDDING_FILES]
 _WEIGHTS = "model*.safetensors"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_FILE = re.compile(rf"({_HUB_ID.pattern})/((?:\w[\w.-]*/)*\w[\w.-]*\.\w+)")
@@ -52,6 +59,8 @@ class ModelFiles:
         if isinstance(source, cls):
             return source
         name = os.fspath(source)
+        if isinstance(source, str) and not os.path.exists(name):  # noqa: PTH110
+            name = names.expanded(name)
         # os.path, because Path raises on an unknown user or an over-long name.
         path = Path(os.path.expanduser(name))  # noqa: PTH111
         if name and os.path.exists(path):  # noqa: PTH110
@@ -71,9 +80,20 @@ class ModelFiles:
         elif isinstance(source, str) and (parts := _HUB_FILE.fullmatch(name)):
             path = _hub_file(parts[1], parts[2], revision, downloads_file)
             return cls(name, path.parent, file=path.name)
-        raise ModelLoadError(
-            f"There is no folder or file {name!r}. Give the folder that holds {needs}, or a Hub id (owner/name)."
-        )
+        advice = names.suggestion(name, []) or f" Give the folder that holds {needs}, or a Hub id (owner/name)."
+        raise ModelLoadError(f"There is no model, folder or file {name!r}.{advice}")
+
+    @classmethod
+    def latest(cls, name: str, revision: str | None) -> Self:
+        """Asks the Hub for the newest commit, even of a model that is cached."""
+        if not is_hub_id(repo := names.expanded(name)):
+            raise ModelLoadError(f"{name!r} is neither a short name nor a Hub id.{names.suggestion(name, [])}")
+        try:
+            HfApi().repo_info(repo, revision=revision)  # a download would fall back on the cache without a word
+        except Exception as error:
+            raise ModelLoadError(_explain(error, repo, revision)) from error
+        _snapshot(repo, revision, METADATA, lambda at: False)
+        return cls.locate(repo, revision)
 
     @property
     def has_weights(self) -> bool:
@@ -83,10 +103,10 @@ class ModelFiles:
     def weight_paths(self) -> list[Path]:
         return sorted(self.folder.glob(_WEIGHTS))
 
-    def fetch(self, names: list[str]) -> None:
+    def fetch(self, wanted: list[str]) -> None:
         """Those of them that the repository has."""
         if self.from_hub:
-            _snapshot(self.name, self.folder.name, names, lambda at: any((at / name).exists() for name in names))
+            _snapshot(self.name, self.folder.name, wanted, lambda at: any((at / name).exists() for name in wanted))
 
     def read_text(self, filename: str) -> str:
         try:
@@ -114,6 +134,11 @@ class ModelFiles:
 
     def weights(self) -> set[str]:
         """Fetches the weights if need be, checks that every file is whole, and gives the tensors' names."""
+        if self.from_hub and not self.has_weights:
+            with contextlib.suppress(hub_errors.CachedRepoTreeNotFoundError):
+                listed = get_cached_repo_tree(self.name, revision=self.folder.name)
+                size = sum(each.size for each in listed if fnmatch(each.path, _WEIGHTS))
+                _log.warning("Downloading %s, which takes %s. Ctrl-C stops it.", self.name, format_size(size))
         if self.from_hub:
             # A snapshot's folder is named after its commit, which keeps weights and config together.
             _snapshot(self.name, self.folder.name, [_WEIGHTS], lambda at: not _missing_weights(at))
@@ -121,19 +146,19 @@ class ModelFiles:
             raise ModelLoadError(
                 f"{self.name} lacks {missing}. Download the model again; its weights must be safetensors."
             )
-        names: set[str] = set()
+        tensors: set[str] = set()
         for path in self.weight_paths:
             try:
                 with safe_open(path, "numpy") as shard:
                     held = set(shard.keys())
             except (SafetensorError, OSError) as error:
                 raise self.damaged(path.name, error) from error
-            if repeated := held & names:
+            if repeated := held & tensors:
                 raise ModelLoadError(
                     f"{self.name} holds {min(repeated)} in {path.name} and in another file. Remove the stale one."
                 )
-            names |= held
-        return names
+            tensors |= held
+        return tensors
 
     def damaged(self, filename: str, cause: Exception) -> ModelLoadError:
         if kind := foreign_format(self.folder / filename):
@@ -156,11 +181,11 @@ def cached(repo: str) -> ModelFiles | None:
 
 
 def cached_models() -> list[ModelFiles]:
-    names = (
+    repos = (
         path.name.removeprefix("models--").replace("--", "/", 1)
         for path in Path(constants.HF_HUB_CACHE).glob("models--*")
     )
-    return [files for name in sorted(names, key=str.lower) if (files := cached(name))]
+    return [files for name in sorted(repos, key=str.lower) if (files := cached(name))]
 
 
 def foreign_format(path: Path) -> str | None:
@@ -230,6 +255,7 @@ def _is_known_whole(repo: str, folder: Path) -> bool:
 
 
 def _explain(error: BaseException, repo: str, revision: str | None) -> str:
+    nearest = names.suggestion(repo, [files.name for files in cached_models()])
     not_cached = isinstance(error, hub_errors.LocalEntryNotFoundError)
     if not_cached and error.__cause__:
         error = error.__cause__
@@ -240,12 +266,12 @@ def _explain(error: BaseException, repo: str, revision: str | None) -> str:
     if isinstance(error, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
         return (
             f"{repo} is neither a folder nor a model on the Hub. Check the spelling; "
-            "for a private model, run `hf auth login`."
+            f"for a private model, run `hf auth login`.{nearest}"
         )
     if isinstance(error, hub_errors.HfHubHTTPError) and error.response.status_code in (401, 403):
         return (
             f"The Hub refused access to {repo} (HTTP {error.response.status_code}). Check the spelling; "
-            "for a gated or private model, run `hf auth login`."
+            f"for a gated or private model, run `hf auth login`.{nearest}"
         )
     if not_cached:
         return (

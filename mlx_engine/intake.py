@@ -2,6 +2,8 @@
 
 import hashlib
 import reprlib
+import secrets
+from array import array
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
@@ -12,7 +14,7 @@ from mlx_engine.chat.prompt import Conversation, Rendered
 from mlx_engine.chat.tokenizer import Tokenizer
 from mlx_engine.errors import ContextLengthError, InvalidRequestError, MemoryBudgetError, UnmappedTokenError
 from mlx_engine.model.checkpoint import Checkpoint
-from mlx_engine.request import OPTION_NAMES, Options, PlacedTile, Prompt, check_text_size
+from mlx_engine.request import OPTION_NAMES, Adapter, Options, PlacedTile, Prompt, Request, check_text_size
 from mlx_engine.stats import format_size
 from mlx_engine.worker.ledger import Account
 
@@ -32,6 +34,8 @@ class ModelInfo:
     is_borrowed: bool  # whether mlx-lm's own model runs it, in place of our decoder
     lacks: tuple[str, ...]  # of "a shared pass", "drafts" and "ranks"
     sees_images: bool
+    dimensions: int | None  # of its vectors, if it is an embedding model
+    prompt_names: tuple[str, ...]  # that `embed` takes
 
 
 class Intake:
@@ -39,7 +43,8 @@ class Intake:
         self, model: ModelInfo, checkpoint: Checkpoint, tokenizer: Tokenizer, account: Account, finds_branches: bool
     ) -> None:
         self.model, self.tokenizer = model, tokenizer
-        self._checkpoint, self._account, self._finds_branches = checkpoint, account, finds_branches
+        self.checkpoint, self._account, self._finds_branches = checkpoint, account, finds_branches
+        self.adapters: dict[bytes, Adapter] = {}  # by digest
         self._layout = account.needs.layout
         self._longest = lru_cache(maxsize=1)(partial(self._layout.longest, limit=model.context_length - 1))
 
@@ -48,13 +53,27 @@ class Intake:
         return 1 + self._longest(self._account.budget)
 
     def options(self, asked: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
+        self.check_generates()
         if unknown := asked.keys() - OPTION_NAMES:
             raise TypeError(f"There is no option {min(unknown)!r}. The sampling options are {', '.join(OPTION_NAMES)}.")
         options = Options.checked(asked, defaults)
-        self._check_rows([self.tokenizer.vocabulary.check(token) for token in options.logit_bias])
+        self.check_rows([self.tokenizer.vocabulary.check(token) for token in options.logit_bias])
         if raised := [token for token in self.model.suppressed_ids if options.logit_bias.get(token, 0) > 0]:
             raise InvalidRequestError(f"logit_bias raises the id {raised[0]}, which this model never writes.")
         return options
+
+    def check_generates(self) -> None:
+        if self.model.dimensions:
+            raise InvalidRequestError(f"{self.model.name} is an embedding model, so it can only embed.")
+
+    def request(self, prompt: Prompt, options: Options, adapter: Adapter | None, room: int | None = None) -> Request:
+        """`room` is how far it may go past the prompt, where that is not for the options to say."""
+        if adapter is not None and not (isinstance(adapter, Adapter) and self.adapters.get(adapter.digest) is adapter):
+            raise InvalidRequestError("adapter must be what this engine's load_adapter returned.")
+        limit = min(self.max_length, len(prompt.ids) + (options.max_tokens or self.max_length))
+        seed = secrets.randbits(64) if options.seed is None else options.seed
+        compact = replace(prompt, ids=array("i", prompt.ids))
+        return Request(compact, options, len(prompt.ids) + room if room else limit, seed, adapter)
 
     def chat_prompt(self, conversation: Conversation, must_fit: bool = True) -> tuple[Prompt, Rendered]:
         check_text_size(text_size(conversation.messages), self.model.context_length)
@@ -72,7 +91,9 @@ class Intake:
             prompt = replace(prompt, tiles=tuple(_placed(prompt.ids, tiles, sight)))
         return self.checked(prompt) if must_fit else prompt, rendered
 
-    def raw_prompt(self, prompt: str | Sequence[int]) -> Prompt:
+    def raw_prompt(self, prompt: Any, may_be_empty: bool = False) -> Prompt:
+        if may_be_empty and isinstance(prompt, str | list | tuple) and not prompt:
+            return Prompt(self.tokenizer.encode_raw(""))
         if isinstance(prompt, str):
             check_text_size(len(prompt.encode(errors="replace")), self.model.context_length)
             self._check_text(self.tokenizer.aliases.apply(prompt))
@@ -83,9 +104,9 @@ class Intake:
             self._check_length(len(prompt))
         return self.checked(Prompt([self.tokenizer.vocabulary.check(token) for token in prompt]))
 
-    def checked(self, prompt: Prompt) -> Prompt:
-        self._check_length(len(prompt.ids), prompt.widest_tile)
-        self._check_rows(prompt.ids)
+    def checked(self, prompt: Prompt, reply: int = 1) -> Prompt:
+        self._check_length(len(prompt.ids), prompt.least_chunk, reply)
+        self.check_rows(prompt.ids)
         return prompt
 
     @cached_property
@@ -97,13 +118,13 @@ class Intake:
             )
         from mlx_engine.images.sight import SIGHTS  # it brings in Pillow
 
-        config = self._checkpoint.architecture.raw
-        return SIGHTS[config["model_type"]](config, self._checkpoint.image_processor(), self.tokenizer)
+        config = self.checkpoint.architecture.raw
+        return SIGHTS[config["model_type"]](config, self.checkpoint.image_processor(), self.tokenizer)
 
-    def _check_length(self, length: int, chunk: int = 1) -> None:
+    def _check_length(self, length: int, chunk: int = 1, reply: int = 1) -> None:
         if length == 0:
             raise InvalidRequestError("The prompt is empty. Give some text or at least one id.")
-        if length >= self.model.context_length:
+        if length + reply > self.model.context_length:
             raise ContextLengthError(
                 f"The prompt has {length} tokens, which leaves no room for a reply in a context of "
                 f"{self.model.context_length}. Shorten it.",
@@ -125,7 +146,7 @@ class Intake:
                 self.model.context_length,
             )
 
-    def _check_rows(self, ids: Sequence[int]) -> None:
+    def check_rows(self, ids: Sequence[int]) -> None:
         # An embedding look-up out of range gives garbage, not an error.
         if ids and (highest := max(ids)) >= self.model.rows:
             raise UnmappedTokenError(

@@ -162,11 +162,21 @@ class Prompt:
     system_end: int | None = None
     turn_end: int | None = None  # before the generation prompt
     tiles: tuple[PlacedTile, ...] = ()
+    is_whole: bool = False  # every token attends to every other, so it is read in one pass
 
     @property
-    def widest_tile(self) -> int:
-        """A tile is read in one pass."""
-        return max((tile.end - tile.start for tile in self.tiles), default=1)
+    def least_chunk(self) -> int:
+        """The most tokens that must be read in one pass."""
+        return len(self.ids) if self.is_whole else max((tile.end - tile.start for tile in self.tiles), default=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """A LoRA adapter that an engine has loaded."""
+
+    name: str
+    number: int = field(repr=False)  # in that engine
+    digest: bytes = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,3 +185,4 @@ class Request:
     options: Options
     max_length: int  # of the prompt and the reply together
     seed: int  # the caller's, or a random one
+    adapter: Adapter | None = None

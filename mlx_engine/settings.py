@@ -20,7 +20,10 @@ def _setting(default: Any, kind: type, meaning: str, choices: tuple[Any, ...] = 
 @dataclass(frozen=True)
 class Settings:
     model: Source | None = _setting(
-        None, str, "A Hub id, folder or llama2.c file. Default: Llama 3.2 3B on a GPU, SmolLM2-135M on the CPU."
+        None,
+        str,
+        "A short name such as gemma3:4b, a Hub id, a folder or a llama2.c file. Default: $MLX_ENGINE_MODEL, or else "
+        "llama3.2:3b on a GPU and smollm2:135m on the CPU.",
     )
     revision: str | None = _setting(None, str, "A branch, tag or commit on the Hub.")
     tokenizer: Any = _setting(None, str, "A Hub id, folder or file, in place of the model's own.")

@@ -80,6 +80,12 @@ def ask(engines, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_user_settings(monkeypatch, tmp_path):
+    monkeypatch.delenv("MLX_ENGINE_MODEL", raising=False)
+    monkeypatch.setattr("platformdirs.user_data_path", lambda name: tmp_path / "data")
+
+
+@pytest.fixture(autouse=True)
 def patient_worker(monkeypatch):
     """On a busy machine, a reply would otherwise sit out passes at random, and counts of passes would vary."""
     monkeypatch.setattr(helper, "PATIENCE_SECONDS", 60)

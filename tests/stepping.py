@@ -26,6 +26,9 @@ class SteppedThread:
     def cancel(self, generation):
         self.worker.end(generation, "cancelled")
 
+    def add_adapter(self, file):
+        return self.worker.network.add_adapter(file)
+
     def stats(self):
         return self.worker.published[0]
 
@@ -63,13 +66,13 @@ def networks_of(network, speculator):
 
 
 def buffers_of(worker):
-    states = [state for network in networks_of(worker._network, worker._speculator) for state in network.states]
+    states = [state for network in networks_of(worker.network, worker._speculator) for state in network.states]
     return [array for state in states if isinstance(state, Buffers) for part in state.held for array in part.values()]
 
 
 def borrowed_bytes(worker):
     """In mlx-lm's own caches."""
-    snapshots = getattr(worker._network, "_snapshots", None)
+    snapshots = getattr(worker.network, "_snapshots", None)
     return sum(layer.nbytes for _, layers in (snapshots.held.values() if snapshots else ()) for layer in layers)
 
 

@@ -76,7 +76,7 @@ def test_stale_weights_beside_the_shards_are_not_mixed_in(folder):
 
 
 def test_a_missing_folder_is_not_looked_up_on_the_hub(tmp_path):
-    assert "no folder" in refusal(str(tmp_path / "absent"))
+    assert "no model, folder" in refusal(str(tmp_path / "absent"))
 
 
 def test_the_wrong_tokenizer_fails_at_load_with_both_sizes(folder, tmp_path):

@@ -4,7 +4,18 @@ import platform
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 
-from mlx_engine.bench import batched, constrained, drafts, families, images, long_context, overheads, prefixes, single
+from mlx_engine.bench import (
+    batched,
+    constrained,
+    data,
+    drafts,
+    families,
+    images,
+    long_context,
+    overheads,
+    prefixes,
+    single,
+)
 from mlx_engine.bench.contest import Arena
 from mlx_engine.bench.results import Result
 
@@ -30,6 +41,8 @@ FULL: Groups = {
     "prefix": prefixes.second_question,
     "restart": prefixes.restart,
     "kv-bits": long_context.quantised_decode,
+    "classify": data.classify,
+    "adapters": data.adapters,
     "startup": overheads.startup,
     "masks": constrained.masks,
     "constrained": constrained.decode,

@@ -1,7 +1,6 @@
 """Shows a model its tools, and their use so far, in the form that its template takes."""
 
 import json
-from itertools import groupby
 from typing import Any
 
 from mlx_engine.chat.dialect import Dialect
@@ -40,15 +39,28 @@ def _with_speaker(message: Message) -> Message:
 
 
 def _exchanges(messages: list[Message]) -> list[list[Message]]:
-    """Each message, with the tools' results that follow it. Models pair those with its calls by their order."""
+    """Each message, with the results of its calls. A result with no known id goes with the message before it."""
     exchanges: list[list[Message]] = []
-    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
-        if is_result and exchanges:
-            places = {str(call["id"]): n for n, call in enumerate(exchanges[-1][0].get("tool_calls", ()))}
-            exchanges[-1] += sorted(run, key=lambda result: places.get(result.get("tool_call_id", ""), len(places)))
+    callers: dict[str, list[Message]] = {}
+    for message in messages:
+        if message["role"] == "tool" and exchanges and exchanges[-1][0]["role"] != "tool":
+            callers.get(message.get("tool_call_id", ""), exchanges[-1]).append(message)
         else:
-            exchanges += ([message] for message in run)
-    return exchanges
+            exchanges.append([message])
+            callers |= {str(call["id"]): exchanges[-1] for call in message.get("tool_calls", ()) if call["id"]}
+    return list(map(_paired, exchanges))
+
+
+def _paired(exchange: list[Message]) -> list[Message]:
+    """Models pair calls with results by their order, so the calls that have none go last."""
+    message, *results = exchange
+    if "tool_calls" not in message:
+        return exchange
+    answered = {result.get("tool_call_id") for result in results}
+    calls = sorted(message["tool_calls"], key=lambda call: str(call["id"]) not in answered)
+    places = {str(call["id"]): place for place, call in enumerate(calls)}
+    results.sort(key=lambda result: places.get(result.get("tool_call_id", ""), len(places)))
+    return [message | {"tool_calls": calls}, *results]
 
 
 def _as_text(exchange: list[Message]) -> list[Message]:

@@ -182,6 +182,13 @@ class Prompter:
             system_end = None
         return Prompt(ids, system_end, shared_with(rendered.messages))
 
+    def around_answer(self, rendered: Rendered) -> tuple[str, str]:
+        """What the template writes between this prompt and the text of an answer, and after that text."""
+        answered = [*rendered.messages, {"role": "assistant", "content": self._mark("answer")}]
+        text = self.template.render(answered, rendered.variables | {"add_generation_prompt": False})
+        before, _, after = text.partition(self._mark("answer"))
+        return before.removeprefix(rendered.text) if before.startswith(rendered.text) else "", after
+
     def _continued_before_its_answer(self, conversation: Conversation) -> Rendered | None:
         """A last message that is empty, or that stops within its reasoning, is the start of an ordinary turn."""
         (*earlier, last), markers = conversation.messages, self.dialect.thinking

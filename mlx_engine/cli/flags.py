@@ -2,18 +2,20 @@
 
 import functools
 import inspect
+import signal
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import Field, asdict, dataclass, fields, is_dataclass
+from dataclasses import Field, asdict, dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 from typer.core import TyperCommand
 
 import mlx_engine
 from mlx_engine.cli import ranks
 from mlx_engine.errors import InvalidRequestError
+from mlx_engine.names import SHORT_NAMES
 from mlx_engine.request import NUMBERS, Options
 from mlx_engine.settings import Settings
 
@@ -21,15 +23,29 @@ if TYPE_CHECKING:
     from mlx_engine.engine import Engine
 
 
+def known_models(incomplete: str = "") -> list[str]:
+    """For completion."""
+    from mlx_engine.hub import cached_models
+
+    return [name for name in (*SHORT_NAMES, *(files.name for files in cached_models())) if name.startswith(incomplete)]
+
+
 def _annotation(declared: "Field[Any]", *names: str) -> Any:
     kind, meaning = declared.metadata["kind"], declared.metadata["help"]
-    return Annotated[kind | None, Option(*names, help=meaning)]
+    return Annotated[
+        kind | None, Option(*names, help=meaning, autocompletion=known_models if "--model" in names else None)
+    ]
 
 
 CHAT_ONLY = {"thinking", "reasoning_effort", "images"}
 _SETTINGS = {setting.name: setting for setting in fields(Settings)}
 _SPELLINGS = {"model": ("--model", "-m"), "wire_memory": ("--wire-memory",)}
-Model = Annotated[str | None, Option(*_SPELLINGS["model"], help=_SETTINGS["model"].metadata["help"])]
+Model = Annotated[
+    str | None, Option(*_SPELLINGS["model"], help=_SETTINGS["model"].metadata["help"], autocompletion=known_models)
+]
+ModelArgument = Annotated[str | None, Argument(metavar="[MODEL]", help="The same as -m.", autocompletion=known_models)]
+HubModel = Annotated[str, Argument(metavar="MODEL", help="A short name or a Hub id.", autocompletion=known_models)]
+AdapterSource = Annotated[str | None, Option(metavar="PATH", help="A LoRA adapter's folder or Hub id.")]
 Revision = Annotated[str | None, Option(help=_SETTINGS["revision"].metadata["help"])]
 TokenizerSource = Annotated[str | None, Option(help=_SETTINGS["tokenizer"].metadata["help"])]
 System = Annotated[str | None, Option(help="A system message.")]
@@ -40,7 +56,25 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 def load(settings: Settings) -> "Engine":
     from mlx_engine.engine import start_engine  # it brings in MLX
 
-    return start_engine(settings, ranks.link())
+    engine = start_engine(settings, ranks.link())
+    catch_interrupts()
+    return engine
+
+
+def catch_interrupts() -> None:
+    """From now on Ctrl-C raises, so that work in progress is tidied. Before, it ends the process: see __main__."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def with_adapter(engine: "Engine", source: str | None) -> dict[str, Any]:
+    return {} if source is None else {"adapter": engine.load_adapter(source)}
+
+
+def with_model(settings: Settings, argument: str | None) -> Settings:
+    if argument is not None and settings.model is not None:
+        raise InvalidRequestError("The model is given twice, as an argument and with -m. Give it once.")
+    return settings if argument is None else replace(settings, model=argument)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from mlx_engine.chat.messages import check_messages
 from mlx_engine.cli.display import answer_pieces, await_first_chunk, show_plain
-from mlx_engine.cli.flags import CHAT_ONLY, check_raw, load
+from mlx_engine.cli.flags import CHAT_ONLY, check_raw, load, with_adapter
 from mlx_engine.cli.ranks import is_launched
 from mlx_engine.cli.terminal import note
 from mlx_engine.errors import GrammarError, InvalidRequestError
@@ -20,6 +20,7 @@ from mlx_engine.settings import Settings
 
 def run(
     loading: Settings,
+    adapter: str | None,
     prompt: str | None,
     system: str | None,
     raw: bool,
@@ -32,7 +33,7 @@ def run(
     text = _read_prompt(prompt)
     check_messages(text or "-", options.get("images"))  # before the model is loaded
     with load(loading) as engine:
-        tokenizer = engine.tokenizer
+        tokenizer, options = engine.tokenizer, options | with_adapter(engine, adapter)
         is_raw = raw or not (tokenizer.chat_template_source or system or options.keys() & CHAT_ONLY)
         if not (text or "images" in options) and (tokenizer.chat_template_source or tokenizer.bos_id is None):
             raise InvalidRequestError("The prompt is empty. Give it as an argument, or pipe it in.")
@@ -67,6 +68,8 @@ def describe(response: Response) -> dict[str, Any]:
         "finish_reason": response.finish_reason,
         "usage": asdict(response.usage),
     }
+    if response.has_schema and response.finish_reason == "stop":
+        record["parsed"] = response.parsed
     if response.reasoning:
         record["reasoning"] = response.reasoning
     if response.tool_calls:

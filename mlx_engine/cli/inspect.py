@@ -15,6 +15,7 @@ from mlx_engine.hub import ModelFiles, cached_models
 from mlx_engine.model.checkpoint import Checkpoint
 from mlx_engine.model.device import Device
 from mlx_engine.model.footprint import measure
+from mlx_engine.names import SHORT_NAMES
 from mlx_engine.settings import Settings
 from mlx_engine.stats import format_size
 from mlx_engine.text.audit import audit
@@ -78,12 +79,11 @@ def list_models(as_json: bool) -> None:
             own = {"model": files.name, "family": checkpoint.architecture.family, "disk_bytes": size}
             found.append(own | asdict(measure(checkpoint, device)))
     if as_json:
-        print(json.dumps(found))
-    elif found:
+        return print(json.dumps(found))
+    if found:
         rows = [[m["model"], m["family"], format_size(m["disk_bytes"]), m["quantization"], _fit(m)] for m in found]
         print_table(["Model", "Family", "On disk", "Precision", "Fits"], rows)
-    else:
-        note("The Hub cache has no supported model. `mlx-engine chat` downloads one.")
+    return note(f"`mlx-engine pull NAME` downloads a Hub id, or one of: {', '.join(SHORT_NAMES)}.")
 
 
 def _summary(report: dict[str, Any], tokenizer: Tokenizer) -> list[list[str]]:

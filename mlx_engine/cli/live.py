@@ -1,6 +1,8 @@
-"""A live view of a running engine, for a terminal."""
+"""A live view of a running engine, for a terminal or a notebook."""
 
+import threading
 import time
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Self
 
 from rich.console import Console, Group
@@ -17,26 +19,47 @@ _SEQUENCE_LOOKS = (("█", "cyan"), ("▓", "magenta"), ("█", "green"), ("▓"
 
 
 class LiveView:
-    """Shows progress, speed and the KV budget on stderr inside a `with`. Silent unless that is a terminal."""
+    """Shows progress, speed and the KV budget on stderr inside a `with`, if that is a terminal or a notebook."""
 
-    def __init__(self, engine: "Engine", total: int, done: int = 0) -> None:
+    def __init__(self, engine: "Engine", total: int, done: int = 0, is_silent: bool = False) -> None:
         self.done = done  # the caller counts finished requests here
         self._engine, self._total = engine, total
-        self._started, self._tokens_before = time.monotonic(), engine.stats().generated_tokens
+        self._started, self._before, self._is_silent = time.monotonic(), engine.stats(), is_silent
+        self._closing = ExitStack()
         self._console = Console(stderr=True)
-        self._live = Live(console=self._console, get_renderable=self._render, redirect_stdout=False)
 
     def __enter__(self) -> Self:
-        if self._console.is_terminal:
-            self._live.start()
+        if self._console.is_jupyter and not self._is_silent:
+            self._show_in_notebook()
+        elif self._console.is_terminal and not self._is_silent:
+            self._closing.enter_context(Live(console=self._console, get_renderable=self._render, redirect_stdout=False))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._live.stop()
+        self._closing.close()
+
+    def _show_in_notebook(self) -> None:
+        """rich would need ipywidgets for this."""
+        from IPython.display import display
+
+        def picture() -> dict[str, str]:
+            return {"text/plain": "\n".join(map(str, self._render().renderables))}
+
+        def redraw() -> None:
+            while not has_ended.wait(0.5):
+                output.update(picture(), raw=True)
+
+        output, has_ended = display(picture(), raw=True, display_id=True), threading.Event()
+        (drawing := threading.Thread(target=redraw, daemon=True)).start()
+        for step in (lambda: output.update(picture(), raw=True), drawing.join, has_ended.set):
+            self._closing.callback(step)
 
     def _render(self) -> Group:
         stats = self._engine.stats()
-        rate = (stats.generated_tokens - self._tokens_before) / max(time.monotonic() - self._started, 1e-3)
+        written = stats.generated_tokens - self._before.generated_tokens
+        rate = (written or stats.computed_tokens - self._before.computed_tokens) / max(
+            time.monotonic() - self._started, 1e-3
+        )
         return Group(
             Text(
                 f"{self.done:,}/{self._total:,} done, {rate:.1f} tokens/s, {stats.running} running, "

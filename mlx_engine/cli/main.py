@@ -11,27 +11,29 @@ import typer
 from typer import Argument, Option
 
 from mlx_engine.cli.flags import (
+    AdapterSource,
     ConstraintFlags,
+    HubModel,
     Json,
     Model,
+    ModelArgument,
     Raw,
     Revision,
     SamplingFlags,
     StrictCommand,
     System,
     TokenizerSource,
+    catch_interrupts,
     with_flag_groups,
+    with_model,
 )
 from mlx_engine.cli.ranks import leading
 from mlx_engine.cli.terminal import note
 from mlx_engine.errors import EngineError, InvalidRequestError
 from mlx_engine.settings import Settings
 
-_GEMMA_3 = "mlx-community/gemma-3-1b-it-qat-4bit"
-
 app = typer.Typer(
     help="Run quantised Gemma and Llama models on Apple Silicon.",
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -39,14 +41,55 @@ app = typer.Typer(
 )
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"mlx-engine {version('mlx-engine')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command(cls=StrictCommand)
 @with_flag_groups
-def chat(*, loading: Settings, system: System = None, sampling: SamplingFlags, constraint: ConstraintFlags) -> None:
+def chat(
+    *,
+    name: ModelArgument = None,
+    continues: Annotated[bool, Option("--continue", "-c", help="Resume the last chat, with its options.")] = False,
+    resume: Annotated[int | None, Option(metavar="N", min=1, help="Resume the chat of this number.")] = None,
+    no_save: Annotated[bool, Option("--no-save", help="Keep nothing of this chat on the disk.")] = False,
+    system: System = None,
+    loading: Settings,
+    adapter: AdapterSource = None,
+    sampling: SamplingFlags,
+    constraint: ConstraintFlags,
+) -> None:
     """Talk with a model. From a pipe, each line is a turn."""
-    from mlx_engine.cli.chat import run
+    from mlx_engine.cli.chat.kept import KeptChat
+    from mlx_engine.cli.chat.run import run
+    from mlx_engine.cli.chat.setup import Setup
 
     with leading():
-        run(loading, system, sampling.options() | constraint.options())
+        setup = Setup(with_model(loading, name), adapter, sampling.options(), constraint)
+        run(setup, system, KeptChat.numbered(resume) if continues or resume else None, not no_save)
+
+
+@app.command(cls=StrictCommand)
+def chats(
+    delete: Annotated[list[str] | None, Option(metavar="N", help='A number, or "all". May be repeated.')] = None,
+) -> None:
+    """List the chats that are kept, or delete some."""
+    from mlx_engine.cli.chat.kept import delete_chats, list_chats
+
+    delete_chats(delete) if delete else list_chats()
 
 
 @app.command(cls=StrictCommand)
@@ -55,6 +98,7 @@ def generate(
     *,
     prompt: Annotated[str | None, Argument(help="Piped text is read too, and comes before it.")] = None,
     loading: Settings,
+    adapter: AdapterSource = None,
     image: Annotated[list[str] | None, Option(metavar="FILE", help="An image to ask about. May be repeated.")] = None,
     system: System = None,
     raw: Raw = False,
@@ -68,37 +112,89 @@ def generate(
 
     with leading():
         options = sampling.options() | constraint.options() | {"logprobs": logprobs}
-        run(loading, prompt, system, raw, as_json, options | ({"images": image} if image else {}))
+        run(loading, adapter, prompt, system, raw, as_json, options | ({"images": image} if image else {}))
 
 
 @app.command(cls=StrictCommand)
 @with_flag_groups
 def batch(
     *,
-    source: Annotated[Path, Argument(metavar="IN", help='JSONL: "prompt" or "messages", with "id" and options.')],
-    output: Annotated[Path, Option("--output", "-o", help="JSONL results. A second run resumes from it.")],
+    source: Annotated[Path, Argument(metavar="IN", help="JSONL, CSV or TSV; - is standard input.")],
+    output: Annotated[Path, Option("--output", "-o", help="JSONL, CSV or TSV. A second run resumes.")],
     template: Annotated[str | None, Option(help='Builds prompts from fields: "Passage: {passage}".')] = None,
     option_field: Annotated[
         list[str] | None, Option(metavar="NAME", help="With --template: a field that is an option. May be repeated.")
     ] = None,
+    label: Annotated[list[str] | None, Option(help="Classify instead of replying. Repeat it for each class.")] = None,
+    logprobs: Annotated[int | None, Option(help="Give log-probabilities, and N alternatives.")] = None,
     loading: Settings,
+    adapter: AdapterSource = None,
     system: System = None,
     raw: Raw = False,
     sampling: SamplingFlags,
     constraint: ConstraintFlags,
 ) -> None:
     """Run a file of requests as one batch."""
-    from mlx_engine.cli.batch import run
+    from mlx_engine.cli.batch.job import Flags
+    from mlx_engine.cli.batch.run import run
 
     with leading():
-        run(source, output, template, option_field or [], system, raw, loading, sampling, constraint)
+        run(
+            source,
+            output,
+            Flags(
+                template, option_field or [], label or [], logprobs, system, raw, adapter, loading, sampling, constraint
+            ),
+        )
+
+
+@app.command(cls=StrictCommand)
+@with_flag_groups
+def score(
+    *,
+    source: Annotated[Path, Argument(metavar="FILE", help="Text; - is standard input.")],
+    window: Annotated[int | None, Option(help="Tokens that are read together. Default: 2048.")] = None,
+    as_json: Json = False,
+    loading: Settings,
+    adapter: AdapterSource = None,
+) -> None:
+    """Give a model's perplexity on a text."""
+    from mlx_engine.cli import texts
+
+    with leading():
+        texts.score(source, loading, adapter, window, as_json)
+
+
+@app.command(cls=StrictCommand)
+@with_flag_groups
+def embed(
+    *,
+    source: Annotated[Path, Argument(metavar="FILE", help="One text on each line; - is standard input.")],
+    output: Annotated[Path | None, Option("--output", "-o", help="A .npy file, in place of JSONL on stdout.")] = None,
+    prompt_name: Annotated[str | None, Option(help="One of the model's prompts, such as query or document.")] = None,
+    dimensions: Annotated[int | None, Option(help="Keep only this many.")] = None,
+    truncate: Annotated[bool, Option("--truncate", help="Cut a text that is too long, instead of failing.")] = False,
+    loading: Settings,
+    adapter: AdapterSource = None,
+) -> None:
+    """Turn texts into vectors, with an embedding model."""
+    from mlx_engine.cli import texts
+
+    with leading():
+        texts.embed(source, output, loading, adapter, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate)
 
 
 @app.command(cls=StrictCommand)
 @with_flag_groups
 def serve(
     *,
+    name: ModelArgument = None,
     loading: Settings,
+    adapter: Annotated[
+        list[str] | None,
+        Option(metavar="[NAME=]PATH", help="A LoRA adapter, for requests whose model is NAME. May be repeated."),
+    ] = None,
+    embedding_model: Annotated[str | None, Option(help="The default model of /v1/embeddings.")] = None,
     host: Annotated[str, Option(help="Any but a loopback address needs an API key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8080,
     api_key: Annotated[str | None, Option(envvar="MLX_ENGINE_API_KEY", help="Callers must send it.")] = None,
@@ -108,10 +204,12 @@ def serve(
     sampling: SamplingFlags,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs. The sampling flags are defaults for requests that leave them out."""
-    from mlx_engine.cli.serve import run
+    from mlx_engine.cli.serve import adapters_by_name, run
+    from mlx_engine.server.library import Offer
 
     with leading():
-        run(loading, sampling.options(), host, port, api_key, allow_origin or [], max_queue, pin)
+        offer = Offer(with_model(loading, name), pin, adapters_by_name(adapter or []), embedding_model)
+        run(offer, sampling.options(), host, port, api_key, allow_origin or [], max_queue)
 
 
 @app.command(cls=StrictCommand)
@@ -139,6 +237,22 @@ def models(as_json: Json = False) -> None:
 
 
 @app.command(cls=StrictCommand)
+def pull(model: HubModel, revision: Revision = None) -> None:
+    """Download a model, or update it."""
+    from mlx_engine.cli import downloads
+
+    downloads.pull(model, revision)
+
+
+@app.command(cls=StrictCommand)
+def rm(model: HubModel, yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False) -> None:
+    """Delete a downloaded model."""
+    from mlx_engine.cli import downloads
+
+    downloads.remove(model, yes)
+
+
+@app.command(cls=StrictCommand)
 def bench(
     model: Model = None,
     draft_model: Annotated[str | None, Option(help="A smaller model, for the rows about a draft model.")] = None,
@@ -146,7 +260,7 @@ def bench(
         str | None, Option(metavar="NAME", help="llama-3.2-3b or gemma-3-1b, with random weights and no download.")
     ] = None,
     full: Annotated[bool, Option("--full", help="Run every row. It downloads a larger model, and is slow.")] = False,
-    mask_tokenizer: Annotated[str, Option(help="The vocabulary to time grammar masks on.")] = _GEMMA_3,
+    mask_tokenizer: Annotated[str, Option(help="The vocabulary to time grammar masks on.")] = "gemma3:1b",
     only: Annotated[list[str] | None, Option(metavar="GROUP", help="Run one group of rows. May be repeated.")] = None,
     repeats: Annotated[int, Option(min=1, help="Timed runs of each row on each side.")] = 3,
     url: Annotated[str | None, Option(help="Load this OpenAI-compatible server instead.")] = None,
@@ -157,6 +271,7 @@ def bench(
     """Measure this engine beside mlx-lm on the same weights, or load a server."""
     from mlx_engine.cli.bench import run, run_against
 
+    catch_interrupts()  # it has temporary files to remove
     if url and (only or full or shape or draft_model):
         raise InvalidRequestError("--only, --full, --shape and --draft-model are for the local rows, not for --url.")
     if url:

@@ -19,7 +19,7 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-def print_table(header: list[str] | None, rows: list[list[str]]) -> None:
+def print_table(header: list[str] | None, rows: list[list[str]], is_result: bool = True) -> None:
     """Wraps to fit a terminal, but never cuts a cell short, and keeps a row on one line in a pipe."""
     from rich.console import Console  # slow to import, and `--help` comes through this module
     from rich.table import Column, Table
@@ -28,7 +28,8 @@ def print_table(header: list[str] | None, rows: list[list[str]]) -> None:
     table = Table(*columns, box=None, pad_edge=False, show_header=header is not None)
     for row in rows:
         table.add_row(*map(printable, row))
-    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000)
+    file = sys.stdout if is_result else sys.stderr
+    console = Console(file=file, markup=False, emoji=False, highlight=False, width=None if file.isatty() else 10_000)
     with console.capture() as captured:
         console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), file=file)

@@ -44,15 +44,16 @@ class Folder:
         self._path, self._limit, self._identity = path / "prefixes", limit, f"{_FORMAT} {identity}".encode()
         self._tokens_in = lru_cache(MAX_FILES)(self._read_tokens)
         try:
-            path.mkdir(0o700, parents=True, exist_ok=True)
-            self._path.mkdir(0o700, exist_ok=True)
+            self._make()
             self._path.chmod(0o700)  # which also fails if it is somebody else's
+            self.make_room([], [])
         except OSError as error:
             raise ModelLoadError(f"The cache_dir {path} cannot be used ({error.strerror}). Choose another.") from None
 
     def entries(self, lineage: bytes, tokens: "array[int]") -> list[Entry]:
         """The files that hold some of these tokens' state. They count as just used."""
         names, found, now = defaultdict(list), [], time.time_ns()
+        self._make()  # its owner may delete it at any time
         for parts in filter(None, map(_NAME.fullmatch, os.listdir(self._path))):  # noqa: PTH208
             names[parts[1]].append(parts)
         for first, block in self._blocks(lineage, tokens):
@@ -107,6 +108,10 @@ class Folder:
             elif name:
                 (self._path / name).unlink(missing_ok=True)
         return fitting
+
+    def _make(self) -> None:
+        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self._path.mkdir(0o700, exist_ok=True)
 
     def _blocks(self, lineage: bytes, tokens: "array[int]") -> Iterator[tuple[int, str]]:
         """Each block's first position, and the hash of all that comes before it."""

@@ -1,4 +1,4 @@
-"""Moves state between the device and the folder, a file in each step of the worker, so that replies go on."""
+"""Moves state between the device and the folder, a little in each step of the worker, so that replies go on."""
 
 import logging
 import time
@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from mlx_engine.disk import coverage
-from mlx_engine.disk.folder import Folder
+from mlx_engine.disk.folder import Entry, Folder
 from mlx_engine.model.state import Buffers, exported, imported
 from mlx_engine.schedule.lanes import Lanes
 from mlx_engine.schedule.memory import Memory
@@ -18,6 +18,7 @@ from mlx_engine.schedule.sequence import Sequence
 
 _log = logging.getLogger("mlx_engine")
 _MOST_READS = 4  # at once. Each holds a file in memory, and so does the one write.
+_READ_AT_ONCE = 16 * 10**6
 S = TypeVar("S", bound=Sequence)
 # A transfer yields each piece of work for the disk, and is sent its result or thrown its error.
 Steps = Generator[Callable[[], Any], Any, None]
@@ -41,12 +42,14 @@ class _Transfer:
                 work = self._steps.send(self._awaited.result())
         except StopIteration:
             return False
-        self._awaited = _at_once(work) if waits else self._pool.submit(work)
+        try:
+            self._awaited = _at_once(work) if waits else self._pool.submit(work)
+        except RuntimeError:  # a pool takes no work once the main thread has ended
+            self._awaited = _at_once(work)
         return True
 
 
 def _at_once(work: Callable[[], Any]) -> "Future[Any]":
-    """Python starts no thread while it exits, which may be when an engine is closed."""
     done: Future[Any] = Future()
     try:
         done.set_result(work())
@@ -102,17 +105,19 @@ class Transfers:
         if found is None or not memory.make_way(sequence, found[0]):
             return memory.skip_to(sequence, sequence.computed)
         end, needed = found
-        for entry in needed:  # the first wait is also for the moves that made way
-            (kind, start, stop), lane = entry.stretch, sequence.lanes[entry.stretch.kind]
+        sizes = {entry: self._size(entry.stretch.kind, entry.stretch.end - entry.stretch.start) for entry in needed}
+        for group in _in_groups(sizes):  # the first wait is also for the moves that made way
             try:
-                data = yield partial(self._folder.read, entry, self._size(kind, stop - start))
+                contents = yield partial(self._read, group)
             except OSError as error:
                 sequence.failed_reads += 1
                 _log.info("A cached prefix could not be read (%s).", error)
                 return scheduler.restart(sequence)  # its state is half replaced
-            assert lane.place
-            wanted = max(start, sequence.computed, lane.extent.start), min(entry.usable_end, end)
-            imported(self._states[kind], data, entry.stretch, lane.place, *wanted)
+            for entry, data in zip(group, contents, strict=True):
+                lane = sequence.lanes[entry.stretch.kind]
+                assert lane.place
+                wanted = max(entry.stretch.start, sequence.computed, lane.extent.start), min(entry.usable_end, end)
+                imported(self._states[lane.kind], data, entry.stretch, lane.place, *wanted)
         self.restored_tokens += end - sequence.computed
         memory.skip_to(sequence, end)
 
@@ -123,8 +128,9 @@ class Transfers:
             gaps = coverage.missing([each for each in tree.held(lineage, tokens) if each.kind in self._states], entries)
             sizes = [self._size(kind, end - start) for kind, start, end in gaps]
             for gap in gaps[: (yield partial(folder.make_room, sizes, entries))] if gaps else ():
-                if pieces := tree.pieces(lineage, tokens, gap):  # unless it has been evicted since
-                    yield partial(folder.write, lineage, tokens, gap, exported(self._states[gap.kind], pieces), now)
+                pieces = tree.pieces(lineage, tokens, gap)  # none if it has been evicted since
+                if pieces and (parts := exported(self._states[gap.kind], pieces)):
+                    yield partial(folder.write, lineage, tokens, gap, parts, now)
             if gaps:
                 yield partial(folder.make_room, [], [])  # another process may have written as well
         except OSError as error:
@@ -132,5 +138,18 @@ class Transfers:
                 _log.warning("Prefixes cannot be written to the cache_dir (%s). Replies are not affected.", error)
             self._has_warned = True
 
+    def _read(self, sizes: dict[Entry, int]) -> list[memoryview]:
+        return [self._folder.read(entry, size) for entry, size in sizes.items()]
+
     def _size(self, kind: str, positions: int) -> int:
         return positions * sum(form.nbytes for state in self._states[kind] for form in state.formats)
+
+
+def _in_groups(sizes: dict[Entry, int]) -> list[dict[Entry, int]]:
+    """Small files are read together, since each wait takes a step of the worker."""
+    groups: list[dict[Entry, int]] = []
+    for entry, size in sizes.items():
+        if not groups or sum(groups[-1].values()) + size > _READ_AT_ONCE:
+            groups.append({})
+        groups[-1][entry] = size
+    return groups

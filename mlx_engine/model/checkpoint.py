@@ -12,9 +12,10 @@ from mlx_engine.chat.tokenizer import Tokenizer
 from mlx_engine.errors import InvalidRequestError, ModelLoadError, VocabularyMismatchError
 from mlx_engine.hub import ADAPTER_FILES, METADATA, ModelFiles
 from mlx_engine.model import generation_config
-from mlx_engine.model.config import Architecture
+from mlx_engine.model.config import Architecture, as_embedder
 from mlx_engine.model.families import SEEING
 from mlx_engine.model.llama2c import Llama2cFile
+from mlx_engine.model.pooling import SUGGESTION, Pooling
 from mlx_engine.settings import Source
 from mlx_engine.text.sources import FILENAMES
 
@@ -30,6 +31,7 @@ class Checkpoint:
     architecture: Architecture
     generation: dict[str, Any]  # generation_config.json, or what stands for it
     llama2c: Llama2cFile | None = None
+    pooling: Pooling | None = None  # of an embedding model
 
     @classmethod
     def open(cls, source: Source, revision: str | None = None) -> Self:
@@ -40,12 +42,19 @@ class Checkpoint:
         if files.file:
             llama2c = Llama2cFile.open(files.folder / files.file)
             return cls(files, Architecture.read(files.name, llama2c.config), {}, llama2c)
-        architecture = Architecture.read(files.name, files.read_json("config.json"), may_be_assistant)
+        config, pooling = files.read_json("config.json"), Pooling.declared_by(files)
+        if pooling is None and config.get("use_bidirectional_attention") is True:
+            raise ModelLoadError(f"{files.name} has bidirectional attention, but declares no pooling. {SUGGESTION}")
+        architecture = Architecture.read(
+            files.name, as_embedder(files.name, config, pooling.max_length) if pooling else config, may_be_assistant
+        )
         if adapters := [name for name in ADAPTER_FILES if (files.folder / name).exists()]:
             raise ModelLoadError(
-                f"{files.name} holds an adapter ({adapters[0]}), which would be ignored. Fuse it into the weights "
-                "with mlx_lm.fuse, or load a folder without its files."
+                f"{files.name} holds an adapter ({adapters[0]}), which would be ignored. Load its base model "
+                "from a folder without those files, and then this one as the adapter."
             )
+        if pooling:
+            return cls(files, architecture, {}, pooling=pooling)
         if (files.folder / "generation_config.json").exists():
             return cls(files, architecture, files.read_json("generation_config.json"))
         return cls(files, architecture, generation_config.without_a_file(architecture.traits, architecture.raw))
@@ -59,6 +68,8 @@ class Checkpoint:
         """Downloads them if need be, and checks that they are whole."""
         if self.sees_images and not self.files.has_weights:
             self.files.fetch(_PROCESSOR_FILES)  # now, since the first image may come when there is no network
+        for layer in self.pooling.dense if self.pooling else ():
+            self.files.fetch([layer.file])
         _ = self.has_head
 
     @cached_property
@@ -66,7 +77,7 @@ class Checkpoint:
         """Whether the output head is stored apart from the embedding. It needs the weights' files."""
         if self.llama2c:
             return self.llama2c.has_classifier
-        return any(name.endswith("lm_head.weight") for name in self._tensors)
+        return any(name.endswith("lm_head.weight") and not self.pooling for name in self._tensors)
 
     @property
     def sees_images(self) -> bool:
@@ -75,6 +86,13 @@ class Checkpoint:
         if config["model_type"] not in SEEING or not isinstance(config.get("vision_config"), dict):
             return False
         return not self.files.has_weights or any(map(VISION_PART.match, self._tensors))
+
+    @property
+    def dimensions(self) -> int | None:
+        """Of an embedding model's vectors."""
+        if self.pooling is None:
+            return None
+        return self.pooling.dense[-1].shape[0] if self.pooling.dense else int(self.architecture.text["hidden_size"])
 
     def image_processor(self) -> dict[str, Any]:
         """Its settings, which are fetched on first use."""

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from mlx_engine.errors import ModelLoadError
 from mlx_engine.model.borrowed import config as borrowed
-from mlx_engine.model.families import ASSISTANTS, BORROWED, FAMILIES, MULTIMODAL, WRAPPERS, Family
+from mlx_engine.model.families import ASSISTANTS, BORROWED, EMBEDDERS, FAMILIES, MULTIMODAL, WRAPPERS, Family
 from mlx_engine.schedule.layout import SNAPSHOT
 
 _SLIDING, _FULL, _RECURRENT = "sliding_attention", "full_attention", "linear_attention"
@@ -83,6 +83,11 @@ class Architecture:
         return self.raw["model_type"] in ASSISTANTS
 
     @property
+    def is_encoder(self) -> bool:
+        """Whether every token attends to later ones too."""
+        return self.text.get("use_bidirectional_attention") is True
+
+    @property
     def rows(self) -> int:
         return int(self.text["vocab_size"])
 
@@ -91,6 +96,8 @@ class Architecture:
         """Qwen's makers extend it by adding YaRN to the config, and leave max_position_embeddings as it was."""
         if self.is_borrowed:
             return int(self.text["context"])
+        if "longest_text" in self.text:
+            return int(self.text["longest_text"])
         scaled = [layer.rope for layer in self.layers if layer.rope["type"] == "yarn"]
         reach = ((rope.get("factor") or 1) * rope["original_max_position_embeddings"] for rope in scaled)
         return int(max(self.text["max_position_embeddings"], min(reach, default=0)))
@@ -144,6 +151,18 @@ class Architecture:
         if self.raw["model_type"] in MULTIMODAL:
             return {"text_config": text, "vocab_size": self.rows}
         return text
+
+
+def as_embedder(name: str, config: dict[str, Any], longest: int | None) -> dict[str, Any]:
+    """An embedding model has no head. An encoder's window reaches half its size to each side."""
+    if (family := config.get("model_type")) not in EMBEDDERS:
+        raise ModelLoadError(f"{name} is of type {family}. Embedding models may be {', '.join(EMBEDDERS)}.")
+    config = {**FAMILIES[family].defaults, **config, "embeds": True, "tie_word_embeddings": True}
+    if isinstance(longest, int) and isinstance(config["max_position_embeddings"], int):
+        config["longest_text"] = min(longest, config["max_position_embeddings"])
+    if config.get("use_bidirectional_attention") and isinstance(config.get("sliding_window"), int):
+        config["sliding_window"] = config["sliding_window"] // 2 + 1
+    return config
 
 
 def _text_config(family: str, config: dict[str, Any]) -> dict[str, Any]:
@@ -231,7 +250,9 @@ def _layers(family: str, text: dict[str, Any]) -> tuple[LayerSpec, ...]:
 
 def _unsupported_feature(family: str, text: dict[str, Any]) -> str | None:
     """A setting that would change the answer if it were ignored."""
-    if text.get("use_bidirectional_attention") in (True, "all"):
+    if text.get("use_bidirectional_attention") in (True, "all") and not (
+        text.get("embeds") and family == "gemma3_text"
+    ):
         return "bidirectional attention"
     activation = text.get("hidden_activation") or text.get("hidden_act")
     if activation not in (

@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Self
 
+from mlx_engine import names
 from mlx_engine.errors import ModelLoadError
 from mlx_engine.model import system_memory
 
@@ -22,8 +23,6 @@ if sys.platform == "linux":
 
 import mlx.core as mx
 
-_GPU_MODEL = "mlx-community/Llama-3.2-3B-Instruct-4bit"
-_CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FUSED_HEAD_SIZES = (64, 80, 128)
 _ROOM_TO_TALK = 2**29  # for KV, so that a model which only just fits is of some use
 _LEFT_TO_MACOS = 3 * 2**29
@@ -49,7 +48,7 @@ class Device:
 
     @property
     def default_model(self) -> str:
-        return _GPU_MODEL if self.is_gpu else _CPU_MODEL
+        return names.chosen_default() or names.expanded("llama3.2:3b" if self.is_gpu else "smollm2:135m")
 
     @property
     def default_dtype(self) -> str | None:

@@ -155,6 +155,7 @@ MULTIMODAL = {
 WRAPPERS = ("idefics3", "smolvlm", "mistral3")
 # Those whose vision tower is run too.
 SEEING = ("gemma3", "gemma4", "gemma4_unified", "idefics3", "smolvlm")
+EMBEDDERS = ("gemma3_text", "qwen3", "qwen2", "llama", "mistral")
 # Draft models that run on Gemma 4's own KV.
 ASSISTANTS = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "gemma4_text"}
 # A borrowed type's makers may publish any sampling. This mild one keeps it from looping.

@@ -38,7 +38,7 @@ class Needs:
     score_bytes: int  # and for each position that it attends to
     output_bytes: int  # and for a token that is sampled
     smaller_layouts: dict[int, KVLayout]  # by the kv_bits that would give them
-    image_scratch: int = 0  # the least with which the images so far could be read
+    whole_scratch: int = 0  # the least for what cannot be read in chunks: an image, or an encoder's text
 
     @classmethod
     def of(cls, weights: Weights, device: Device, context: int | None = None, kv_budget: int | None = None) -> Self:
@@ -51,9 +51,10 @@ class Needs:
         matrices = (
             2 * state.position_bytes // architecture.text.get("num_hidden_layers", 1) if state and is_looped else 0
         )
-        return cls(
+        pooling = weights.checkpoint.pooling
+        needs = cls(
             weights.checkpoint.files.name,
-            weights.nbytes,
+            weights.nbytes + (pooling.nbytes if pooling else 0),
             {"pass quantize=4": weights.nbytes - (weights.four_bit_bytes or weights.nbytes)},
             weights.layout,
             context or architecture.context_length,
@@ -61,9 +62,10 @@ class Needs:
             device.scratch_bytes,
             _LIVE_ACTIVATIONS * width * size + matrices,
             _LIVE_SCORES * max(unfused, default=0) * size,
-            _LOGIT_BYTES * architecture.rows,
-            _smaller_layouts(weights),
+            _LOGIT_BYTES * (architecture.text["hidden_size"] if pooling else architecture.rows),
+            {} if pooling else _smaller_layouts(weights),
         )
+        return replace(needs, whole_scratch=needs.pass_size(needs.context, 0)) if architecture.is_encoder else needs
 
     def with_draft(self, draft: Self) -> Self:
         return replace(
@@ -95,7 +97,7 @@ class Needs:
         wanted = self.kv_budget or self.layout.least_size(self.context - 1)
         # Unasked, it keeps a tenth: prompts would otherwise crawl for the sake of a little more context.
         least = self._least_scratch if self.kv_budget else max(self._least_scratch, left // 10)
-        return max(self.image_scratch, min(self.usual_scratch, max(least, (left - wanted) * 2 // 3)))
+        return max(self.whole_scratch, min(self.usual_scratch, max(least, (left - wanted) * 2 // 3)))
 
     def room_for_kv(self, left: int) -> int:
         return left - with_cache(self.scratch(left))
@@ -111,7 +113,7 @@ class Needs:
 
     @property
     def _least_scratch(self) -> int:
-        return max(self.image_scratch, min(self.usual_scratch, _LEAST_CHUNK * self.token_bytes + self.output_bytes))
+        return max(self.whole_scratch, min(self.usual_scratch, _LEAST_CHUNK * self.token_bytes + self.output_bytes))
 
 
 def _smaller_layouts(weights: Weights) -> dict[int, KVLayout]:

@@ -43,7 +43,7 @@ def _gated_sigmoid(gate: mx.array, x: mx.array) -> mx.array:
 
 def compiled(weights: DecoderWeights, *parts: Any) -> tuple[tuple[Any, ...], ...]:
     """The parts of a layer as they are, and for a pass that only decodes. Sums across ranks cannot be compiled."""
-    return parts, tuple(map(mx.compile, parts)) if weights.ranks == 1 else parts
+    return parts, tuple(mx.compile(part, weights.implicit_inputs) for part in parts) if weights.ranks == 1 else parts
 
 
 def norm(architecture: Architecture, weight: mx.array | None) -> Function:

@@ -53,10 +53,18 @@ class _Member(NamedTuple):
 
 
 class Pack:
-    def __init__(self, spans: Sequence[Span], windows: dict[str, int | None], both_ways: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        spans: Sequence[Span],
+        windows: dict[str, int | None],
+        both_ways: tuple[str, ...] = (),
+        is_encoder: bool = False,
+    ) -> None:
         """`windows` gives each kind's window. In the kinds `both_ways`, a tile attends to all of itself."""
         self.positions = mx.array([position for span in spans for position in range(span.start, span.end)])
-        self.views = {kind: _views(spans, kind, window, kind in both_ways) for kind, window in windows.items()}
+        self.views = {
+            kind: _views(spans, kind, window, kind in both_ways, is_encoder) for kind, window in windows.items()
+        }
         # A compiled layer is traced again for each width, and such passes have few widths.
         self.only_decodes = self.positions.size == len(spans) <= _WIDEST_COMPILED
         ends = list(accumulate(span.end - span.start for span in spans))
@@ -71,10 +79,10 @@ def band(queries: int, keys: int, window: int) -> mx.array:
     return (key <= query) & (key > query - window)
 
 
-def _views(spans: Sequence[Span], kind: str, window: int | None, is_both_ways: bool) -> Views:
+def _views(spans: Sequence[Span], kind: str, window: int | None, is_both_ways: bool, is_encoder: bool) -> Views:
     by_buffer: dict[Buffer, list[_Member]] = {}
     width = 0
-    for start, end, _, places, tile in spans:
+    for start, end, _, places, tile, _ in spans:
         place = places[kind]
         column = 0 if kind == SNAPSHOT else start - place.origin
         columns = (tile[0] - place.origin, tile[1] - place.origin) if tile and is_both_ways else None
@@ -96,6 +104,8 @@ def _views(spans: Sequence[Span], kind: str, window: int | None, is_both_ways: b
         else:
             access = _aligned(members, window) if is_aligned else _ragged(buffer, members, depth, window)
         views.append(View(buffer.name, seats, depth, _selection(grid, width), *access))
+        if is_encoder:
+            views[-1] = views[-1]._replace(mask=_both_sides(members, seats, depth, window, is_aligned))
     return Views(views, None if filled == width and order == list(range(width)) else mx.array(order))
 
 
@@ -131,6 +141,17 @@ def _aligned(members: list[_Member], window: int | None) -> tuple[tuple[slice, .
     elif window and end - first > window:
         mask = band(count, end - first, window)
     return (seats, _ALL, slice(column, end)), (seats, _ALL, slice(first, end)), mask
+
+
+def _both_sides(members: list[_Member], seats: int, depth: int, window: int | None, is_aligned: bool) -> Any:
+    """An encoder's mask. Each member is a whole text."""
+    distance = mx.abs(mx.arange(depth)[:, None] - mx.arange(depth))
+    if is_aligned:
+        return distance < window if window and depth > window else None
+    lengths = np.zeros((seats, 1, 1, 1), np.int32)
+    for member in members:
+        lengths[member.place.seat] = member.depth
+    return ((mx.arange(depth) < from_numpy(lengths)) & (distance < (window or depth))) | (distance == 0)
 
 
 def _ragged(

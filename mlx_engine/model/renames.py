@@ -52,6 +52,11 @@ def _text_model(weights: Arrays) -> Arrays:
     return {f"language_model.{'model.' * (not name.startswith('lm_head'))}{name}": w for name, w in named.items()}
 
 
+def without_head(weights: Arrays) -> Arrays:
+    """An embedding model is saved as the bare decoder."""
+    return {f"model.{name.removeprefix('model.')}": w for name, w in weights.items() if not name.startswith("lm_head.")}
+
+
 RENAMES: dict[str, Callable[[Arrays], Arrays]] = {
     "qwen3_5_moe": _qwen3_5_moe,
     "gpt_oss": _gpt_oss,

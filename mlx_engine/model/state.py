@@ -97,16 +97,17 @@ class Buffers:
                 buffers[view.buffer][view.read] = part
 
 
-def exported(states: Sequence[Buffers], pieces: list[Piece]) -> list[memoryview]:
-    """The bytes of these positions in each layer, as `imported` takes them."""
+def exported(states: Sequence[Buffers], pieces: list[Piece]) -> list[memoryview] | None:
+    """The bytes of these positions in each layer, as `imported` takes them. None if they hold a NaN."""
     cuts = [(at.buffer.name, at.seat, slice(start - at.origin, end - at.origin)) for at, start, end in pieces]
     parts = [
-        mx.concatenate([buffers[name][seat, :, columns] for name, seat, columns in cuts], 1).flatten().view(mx.uint8)
+        mx.concatenate([buffers[name][seat, :, columns] for name, seat, columns in cuts], 1)
         for state in states
         for buffers in state.held
     ]
-    mx.eval(parts)
-    return [np.array(part).data for part in parts]
+    is_finite = mx.stack([mx.isfinite(part).all() for part in parts]).all()
+    mx.eval(is_finite, parts := [part.flatten().view(mx.uint8) for part in parts])
+    return [np.array(part).data for part in parts] if is_finite else None
 
 
 def imported(states: Sequence[Buffers], data: memoryview, held: Stretch, place: Place, start: int, end: int) -> None:

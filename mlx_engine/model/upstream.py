@@ -20,7 +20,7 @@ from mlx import nn
 
 from mlx_engine.errors import ModelLoadError
 from mlx_engine.model.families import ASSISTANTS, WRAPPERS
-from mlx_engine.model.renames import RENAMES
+from mlx_engine.model.renames import RENAMES, without_head
 
 _PACKAGE = "_mlx_lm_for_mlx_engine"
 
@@ -89,7 +89,7 @@ def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
     files = [file for (kind, name), file in variants if kind == model_type and name in str(config.get("architectures"))]
     file = files[0] if files else _FILES.get(model_type, model_type)
     module = import_module(f"{_PACKAGE}.models.{file}")
-    if (rename := RENAMES.get(model_type) or RENAMES.get(file)) is None:
+    if (rename := without_head if config.get("embeds") else RENAMES.get(model_type) or RENAMES.get(file)) is None:
         return module.Model, module.ModelArgs
 
     def sanitize(model: Any, weights: dict[str, mx.array]) -> Any:

@@ -86,6 +86,7 @@ class DecoderWeights(Weights):
 
     ranks: int = 1  # among which each layer is divided
     kv_bits: int | None = None
+    implicit_inputs: list[mx.array] | None = None  # which its layers read, and which change with each pass
 
     @classmethod
     def taken_from(cls, checkpoint: Checkpoint, model: Any, dtype: mx.Dtype, four_bit_bytes: int | None) -> Self:
@@ -98,6 +99,12 @@ class DecoderWeights(Weights):
                 "of 32. Leave kv_bits out."
             )
         return replace(self, kv_bits=bits)
+
+    def with_layers(self, layers: list[Tree], implicit_inputs: list[mx.array]) -> Self:
+        tree = self.tree | {"model": self.tree["model"] | {"layers": layers}}
+        changed = replace(self, tree=tree, implicit_inputs=implicit_inputs)
+        vars(changed)["shapes"] = self.shapes  # they cannot be read from joined projections
+        return changed
 
     @cached_property
     def shapes(self) -> list[HeadShape]:
@@ -143,8 +150,8 @@ class DecoderWeights(Weights):
         for layer in self.tree["model"]["layers"]:
             mlp = layer["mlp"]
             for block in (layer.get("self_attn") or layer["linear_attn"], mlp.get("shared_expert", mlp)):
-                if linears := [block.pop(name) for name in _INPUTS if name in block]:
-                    block["inputs"] = _joined(linears)
+                if widths := {name: len(block[name].weight) for name in _INPUTS if name in block}:
+                    block["inputs"], block["widths"] = _joined(list(map(block.pop, widths))), widths
         return self._arrays()
 
     def _set(self, name: str, weight: mx.array) -> None:

@@ -73,3 +73,4 @@ class Outcome:
     usage: Usage
     timings: Timings
     stop_string: str | None = None
+    embedding: Any = None

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from mlx_engine.errors import GrammarError
 from mlx_engine.request import Request
@@ -12,21 +12,28 @@ from mlx_engine.response.chunks import Chunk, FinishReason, Outcome, Timings, To
 _ALL = float("inf")
 
 
+class Constraint(Protocol):
+    @property
+    def schema(self) -> object: ...
+
+    def parse(self, text: str) -> Any: ...
+
+
 class Response:
     """One reply. Iterate over it to stream; read an attribute, or await it, to wait for the end.
 
     Leaving a loop early cancels the reply, and so does dropping the last reference to it.
     """
 
-    __slots__ = ("__weakref__", "_cancel", "_channel", "_parse", "_request")
+    __slots__ = ("__weakref__", "_answer", "_cancel", "_channel", "_request")
 
     def __init__(
-        self, request: Request, channel: Channel, cancel: Callable[[], None], parse: Callable[[str], Any] | None
+        self, request: Request, channel: Channel, cancel: Callable[[], None], answer: Constraint | None
     ) -> None:
         self._request = request
         self._channel = channel
         self._cancel = cancel
-        self._parse = parse
+        self._answer = answer
 
     def __iter__(self) -> Iterator[Chunk]:
         channel, seen = self._channel, 0
@@ -52,6 +59,9 @@ class Response:
     def __del__(self) -> None:
         self.cancel()
 
+    def __str__(self) -> str:
+        return self.text
+
     def cancel(self) -> None:
         """Stops the reply at the next step. What has been generated stays readable."""
         if not self.done:
@@ -67,7 +77,11 @@ class Response:
 
     @property
     def is_constrained(self) -> bool:
-        return self._parse is not None
+        return self._answer is not None
+
+    @property
+    def has_schema(self) -> bool:
+        return self._answer is not None and self._answer.schema is not None
 
     @property
     def prefill_progress(self) -> tuple[int, int]:
@@ -107,7 +121,7 @@ class Response:
     @property
     def parsed(self) -> Any:
         """The pydantic object or JSON value of a reply under a schema."""
-        if self._parse is None:
+        if self._answer is None:
             raise GrammarError("Only a reply under a schema can be parsed. Pass schema=, or read `text`.")
         if self.finish_reason == "tool_calls":
             raise GrammarError("The model called a tool instead of answering. Read `tool_calls`.")
@@ -116,7 +130,7 @@ class Response:
                 f"The reply was cut short ({self.finish_reason}) after {self.usage.completion_tokens} tokens, "
                 "so it cannot be parsed. Raise max_tokens, or bound the schema's strings and arrays."
             )
-        return self._parse(self.text)
+        return self._answer.parse(self.text)
 
     @property
     def finish_reason(self) -> FinishReason:
@@ -126,6 +140,11 @@ class Response:
     def stop_string(self) -> str | None:
         """The one that ended the reply, if one did."""
         return self._outcome().stop_string
+
+    @property
+    def embedding(self) -> Any:
+        """Of one text, where `embed` made this response. It is not yet shortened or normalised."""
+        return self._outcome().embedding
 
     @property
     def usage(self) -> Usage:

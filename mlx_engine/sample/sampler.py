@@ -73,6 +73,15 @@ class Sampler:
         mx.async_eval(tokens, totals, logprobs)
         return Picks(tokens, totals, alternatives, logprobs)
 
+    def score(self, logits: mx.array, tokens: Sequence[int], alternatives: int) -> list[list[tuple[int, float]]]:
+        """For each row of logits: its given token and the likeliest ones, each with its log-probability."""
+        logits = logits.astype(mx.float32)
+        allowed = logits if self._padding is None else logits + self._padding
+        found = _logprobs(
+            logits, allowed, mx.array(list(tokens), mx.uint32)[:, None], min(alternatives, self._token_count)
+        )
+        return [list(zip(ids, values, strict=True)) for ids, values in zip(*map(to_list, found), strict=True)]
+
 
 def _masked(logits: mx.array, draws: Sequence[Draw]) -> mx.array:
     if all(draw.mask is None for draw in draws):

@@ -60,6 +60,7 @@ class Span(NamedTuple):
     outputs: int  # how many of them, from the last, give logits
     places: dict[str, Place]  # of its KV, by kind
     tile: tuple[int, int] | None = None  # the positions among them that stand for an image
+    adapter: int = 0  # its number, or 0 for none
 
 
 class Slot(NamedTuple, Generic[S]):

@@ -74,7 +74,7 @@ class Scheduler(Generic[S]):
         return next(chain(self.running, self.resting, self.waiting), None)
 
     def least_size(self, sequence: S) -> int:
-        return self._layout.least_size(sequence.length, sequence.request.prompt.widest_tile)
+        return self._layout.least_size(sequence.length, sequence.request.prompt.least_chunk)
 
     def add(self, sequence: S) -> None:
         self.waiting[sequence] = None
@@ -195,9 +195,10 @@ class Scheduler(Generic[S]):
         """Gives out the tokens from `used` up to `width`, and says how many are then used."""
         while used < width and (sequence := next(prompts, None)):
             count = min(sequence.uncomputed, min(width, self._limits.widest_pass(sequence.computed)) - used)
-            if count > _WORTH_SPLITTING and len(self.running) == 1 and not self.waiting:
+            silent = count - sequence.outputs_in(count)
+            if silent >= _WORTH_SPLITTING and len(self.running) == 1 and not self.waiting:
                 # A pass that samples nothing stops at the last KV write: over half of a Gemma 4 E2B.
-                count = min(count, sequence.uncomputed - 1)
+                count = silent
             used += self._give(sequence, count) if sequence.lanes and count > 0 else 0
             if self._shares.get(sequence, 0) < self._chunk(sequence, sequence.uncomputed):
                 break
@@ -231,7 +232,7 @@ class Scheduler(Generic[S]):
         if not (count := self._chunk(sequence, count)):
             return 0
         while not self.memory.grow(sequence, count):
-            if (fewer := self._chunk(sequence, max(1, count // 2))) < count:
+            if 0 < (fewer := self._chunk(sequence, max(1, count // 2))) < count:
                 count = fewer
             elif self.resting or self.running[-1] is not sequence:
                 self._preempt_newest()
@@ -245,6 +246,11 @@ class Scheduler(Generic[S]):
         """About `count` tokens. They hold at most one tile, whole and encoded, and stop where a snapshot is wanted."""
         if sequence.awaits_disk:
             return 0
+        if sequence.request.prompt.is_whole:
+            return sequence.uncomputed if count >= sequence.uncomputed or not self._shares else 0
+        if not sequence.generates:  # the head runs in pieces
+            taken = sum(each.outputs_in(share) for each, share in self._shares.items() if each is not sequence)
+            count -= max(0, sequence.outputs_in(count) - max(0, self._limits.most_outputs - taken))
         start, end = sequence.computed, sequence.computed + self.memory.until_mark(sequence, count)
         if (tile := sequence.next_tile) and tile.start < end:
             later = (each.start for each in sequence.request.prompt.tiles if each.start > tile.start)
@@ -264,7 +270,7 @@ class Scheduler(Generic[S]):
 
     def _advance(self, sequence: S, count: int, draft: Draft) -> Slot[S]:
         start, end = sequence.computed, sequence.computed + count
-        outputs = max(0, end - sequence.length + 1)
+        outputs = sequence.outputs_in(count)
         slot = Slot(
             sequence,
             sequence.span(start, end, outputs, sequence.next_tile),
@@ -272,7 +278,7 @@ class Scheduler(Generic[S]):
             draft.guesses[: max(0, outputs - 1)],
         )
         sequence.computed = min(end, sequence.length)  # a guess counts once it is found right
-        sequence.unread += outputs > 0
+        sequence.unread += outputs > 0 and sequence.generates
         return slot
 
     def _may_admit(self) -> bool:

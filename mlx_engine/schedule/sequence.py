@@ -35,6 +35,8 @@ class Sequence:
         "unread",
     )
 
+    generates = True  # whether a token follows from its output
+
     def __init__(self, request: Request) -> None:
         self.request, self.queued_at = request, time.perf_counter()
         self.tokens = array("i", request.prompt.ids)
@@ -67,10 +69,14 @@ class Sequence:
         """The first position whose output is wanted. A prefix cannot stand in for that one."""
         return self.length - 1
 
+    def outputs_in(self, count: int) -> int:
+        """Of its next `count` positions."""
+        return max(0, self.computed + count - max(self.computed, self.first_output))
+
     @property
     def lineage(self) -> bytes:
         """What its KV depends on beside its tokens. Prefixes are shared only within one."""
-        return b""
+        return self.request.adapter.digest if self.request.adapter else b""
 
     @property
     def room(self) -> int:
@@ -88,7 +94,8 @@ class Sequence:
 
     def span(self, start: int, end: int, outputs: int, tile: PlacedTile | None = None) -> Span:
         places = {kind: lane.place for kind, lane in self.lanes.items() if lane.place}
-        return Span(start, end, outputs, places, (tile.start, tile.end) if tile and tile.start < end else None)
+        image = (tile.start, tile.end) if tile and tile.start < end else None
+        return Span(start, end, outputs, places, image, self.request.adapter.number if self.request.adapter else 0)
 
 
 class Draft(NamedTuple):

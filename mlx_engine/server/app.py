@@ -14,6 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 from mlx_engine.errors import EngineError
 from mlx_engine.server.body import StrictRoute
 from mlx_engine.server.completions.request import ChatRequest, CompletionRequest
+from mlx_engine.server.embeddings import EmbeddingRequest
 from mlx_engine.server.errors import ApiError, AsciiJSON, as_api_error
 from mlx_engine.server.exchange import Exchange, Service
 from mlx_engine.server.guard import Guard
@@ -75,6 +76,10 @@ def _add_generating(app: FastAPI, service: Service) -> None:
     async def respond(body: ResponsesRequest) -> Response:
         return Exchange(service, body)
 
+    @app.post("/v1/embeddings")
+    async def embed(body: EmbeddingRequest) -> Response:
+        return Exchange(service, body)
+
     @app.get("/v1/responses/{name}")
     async def stored_response(name: str) -> Json:
         return service.store.get(name).response
@@ -87,20 +92,21 @@ def _add_generating(app: FastAPI, service: Service) -> None:
 
 def _add_tokens(app: FastAPI, service: Service) -> None:
     @app.post("/v1/messages/count_tokens")
-    def count_tokens(body: CountRequest, request: Request) -> Json:
+    async def count_tokens(body: CountRequest, request: Request) -> Json:
         context = service.context(request.scope, body.model)
-        with service.library.using(context.model) as engine:
-            return {"input_tokens": body.tokens(engine, service.defaults(context.model), context)}
+        count = await service.with_engine(
+            context.model, lambda engine: body.tokens(engine, service.defaults(context.model), context)
+        )
+        return {"input_tokens": count}
 
     @app.post("/tokenize")
-    def tokenize(body: TokenizeRequest, request: Request) -> Json:
-        with service.library.using(service.context(request.scope, body.model).model) as engine:
-            return {"tokens": body.tokens(engine)}
+    async def tokenize(body: TokenizeRequest, request: Request) -> Json:
+        return {"tokens": await service.with_engine(service.context(request.scope, body.model).model, body.tokens)}
 
     @app.post("/detokenize")
-    def detokenize(body: DetokenizeRequest, request: Request) -> Json:
-        with service.library.using(service.context(request.scope, body.model).model) as engine:
-            return {"content": engine.tokenizer.decode(body.tokens)}
+    async def detokenize(body: DetokenizeRequest, request: Request) -> Json:
+        model = service.context(request.scope, body.model).model
+        return {"content": await service.with_engine(model, lambda engine: engine.tokenizer.decode(body.tokens))}
 
 
 def _add_status(app: FastAPI, service: Service) -> None:

@@ -1,28 +1,31 @@
-"""Answers one generating request in any protocol, from its place in the queue to its last byte."""
+"""Answers one request in any protocol, from its place in the queue to its last byte."""
 
 import asyncio
 import json
 import re
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import ExitStack, aclosing
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.responses import Response as HttpResponse
 from starlette.types import Receive, Scope, Send
 
+from mlx_engine.engine import Engine
 from mlx_engine.errors import EngineError
 from mlx_engine.response.chunks import Chunk
 from mlx_engine.response.response import Response
+from mlx_engine.server.embeddings import EmbeddingRequest
 from mlx_engine.server.errors import ApiError, AsciiJSON, as_api_error
 from mlx_engine.server.library import Library
 from mlx_engine.server.log import entry_of
 from mlx_engine.server.metrics import Metrics
-from mlx_engine.server.protocol import Call, Context, Events, Generating
+from mlx_engine.server.protocol import Call, Context, Events, Queued
 from mlx_engine.server.responses.store import Store
 
+T = TypeVar("T")
 STALL_SECONDS = 60  # after which a reader that takes nothing is dropped
 QUIET_SECONDS = 3  # after which a stream gets a keep-alive
 _AGENTS = re.compile("codex|claude-cli|opencode", re.IGNORECASE)
@@ -36,14 +39,23 @@ class Service:
         self.metrics, self.store = Metrics(library), Store()
         self.in_flight = 0
 
-    def context(self, scope: Scope, model: str) -> Context:
+    def context(self, scope: Scope, model: str, embeds: bool = False) -> Context:
         entry, agent = entry_of(scope), Headers(scope=scope).get("user-agent", "")
-        entry.model = self.library.resolve(model)
+        entry.model = self.library.resolve(model, embeds)
         return Context(entry.model, self.store, bool(_AGENTS.search(agent)), entry.left_out)
 
     def defaults(self, model: str) -> Mapping[str, Any]:
-        """Token ids mean something only to the model that they were given for."""
-        return {name: v for name, v in self._defaults.items() if name != "logit_bias" or model == self.library.default}
+        """For a model that is in use. Token ids mean something only to the model that they were given for."""
+        is_own = self.library.base_of(model) == self.library.default
+        own = {name: value for name, value in self._defaults.items() if name != "logit_bias" or is_own}
+        return own | {"adapter": self.library.adapter_for(model)}
+
+    async def with_engine(self, model: str, work: Callable[[Engine], T]) -> T:
+        engine = await self.library.acquire_async(model)
+        try:
+            return await run_in_threadpool(work, engine)
+        finally:
+            self.library.release(model)
 
     def admit(self, count: int, undo: ExitStack) -> None:
         if self.in_flight + count > self.max_queue:
@@ -55,7 +67,7 @@ class Service:
 class Exchange(HttpResponse):
     """A disconnect cancels it."""
 
-    def __init__(self, service: Service, request: Generating) -> None:
+    def __init__(self, service: Service, request: Queued) -> None:
         super().__init__()
         self._service, self._request = service, request
         self._responses: list[Response] = []
@@ -64,7 +76,8 @@ class Exchange(HttpResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._entry = entry_of(scope)
         # Whatever takes time stays off the event loop.
-        call = await run_in_threadpool(lambda: self._request.call(self._service.context(scope, self._request.model)))
+        request, embeds = self._request, isinstance(self._request, EmbeddingRequest)
+        call = await run_in_threadpool(lambda: request.call(self._service.context(scope, request.model, embeds)))
         with ExitStack() as undo:
             self._service.admit(1, undo)
             starting = asyncio.create_task(self._start(call, undo))
@@ -92,8 +105,10 @@ class Exchange(HttpResponse):
             raise ApiError(400, f"{len(starts)} choices are over this server's limit of {service.max_queue}.")
         service.admit(len(starts) - 1, undo)
         for start in starts:
-            self._responses.append(response := await run_in_threadpool(start))
-            undo.callback(response.cancel)
+            started = await run_in_threadpool(start)
+            for response in [started] if isinstance(started, Response) else started:
+                self._responses.append(response)
+                undo.callback(response.cancel)
 
     async def _whole(self, call: Call, starting: "asyncio.Task[None]", scope: Scope, send: Send) -> None:
         await asyncio.shield(starting)
@@ -146,7 +161,7 @@ class Exchange(HttpResponse):
 
     async def _chunks(self) -> AsyncGenerator[tuple[int, Chunk | None], None]:
         """Every choice's chunks as they come, with None at a choice's end, and an empty one when all are quiet."""
-        merged: asyncio.Queue[tuple[int, Chunk | EngineError | None]] = asyncio.Queue(len(self._responses))
+        merged: asyncio.Queue[tuple[int, Chunk | EngineError | None]] = asyncio.Queue(len(self._responses) or 1)
 
         async def pump(index: int) -> None:
             metrics, last = self._service.metrics, None

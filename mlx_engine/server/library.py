@@ -3,17 +3,19 @@
 import asyncio
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
-from mlx_engine import hub
+from mlx_engine import hub, names
 from mlx_engine.engine import Engine, start_engine
 from mlx_engine.errors import EngineError, MemoryBudgetError, ModelLoadError, NoRoomError
 from mlx_engine.model.checkpoint import Checkpoint
+from mlx_engine.model.pooling import SUGGESTION
+from mlx_engine.request import Adapter
 from mlx_engine.server.errors import ApiError
 from mlx_engine.settings import Settings
 from mlx_engine.stats import Stats
@@ -21,40 +23,71 @@ from mlx_engine.stats import Stats
 _ROOM_TO_WORK = 32_768  # tokens. Idle models give way until the one that is asked for has these, or its whole context.
 
 
+@dataclass(frozen=True)
+class Offer:
+    """What the server was started with."""
+
+    settings: Settings
+    is_pinned: bool = False  # so that it loads nothing from the Hub cache
+    adapters: dict[str, str] = field(default_factory=dict)  # by name. One with no name is the default.
+    embedder: str | None = None
+
+
 class Library:
     """Every method may be called from any thread."""
 
-    def __init__(self, engine: Engine, settings: Settings | None = None) -> None:
-        """`settings` are those of `engine`. Without them, it is the only model."""
-        self.default, self._settings = engine.model.name, settings
-        self._default_context = engine.model.context_length
+    def __init__(self, engine: Engine, offer: Offer) -> None:
+        self.default, self._offer = engine.model.name, offer
         self._engines = OrderedDict({self.default: engine})  # the least recently used first
         self._users: Counter[str] = Counter()
-        self._lock, self._loading = threading.RLock(), threading.Lock()
+        self._lock, self._loading = threading.RLock(), threading.RLock()
         self._waiting_room = ThreadPoolExecutor(1, "mlx-engine-load")
         self._is_closed = False
         self.retired: Counter[str] = Counter()  # the counts in the stats of models that were unloaded
+        self._lengths = {self.default: engine.model.context_length}
+        self._adapters = {name: engine.load_adapter(source) for name, source in offer.adapters.items()}
+        # Found now, so that loading one again never downloads.
+        given, tokenizer = offer.settings, offer.settings.tokenizer
+        own = replace(given, model=_local(self.default, given.revision), draft_model=_local(given.draft_model))
+        self._own = {self.default: replace(own, tokenizer=_local(tokenizer, needs="tokenizer.json"))}
+        self._adapter_files = {name: _local(each, needs=hub.ADAPTER_FILES[0]) for name, each in offer.adapters.items()}
+        self._embedder = self.default
+        if offer.embedder:
+            (checkpoint := Checkpoint.open(offer.embedder)).fetch_weights()
+            if not checkpoint.pooling:
+                raise ModelLoadError(f"{offer.embedder} declares no pooling, so it cannot embed. {SUGGESTION}")
+            self._embedder = checkpoint.files.name
+            self._own[self._embedder] = self._for_another(_local(offer.embedder))
+            self._lengths[self._embedder] = checkpoint.architecture.context_length
 
-    def resolve(self, name: str) -> str:
-        """The model that answers to a name."""
-        if self._settings is None or name == self.default or not hub.is_hub_id(name):
-            return self.default
+    def resolve(self, name: str, embeds: bool = False) -> str:
+        """The model or adapter that answers to a name."""
+        if name and name in self._adapters:
+            return name
+        if (name := names.expanded(name)) in self._own:
+            return name
+        if self._offer.is_pinned or not hub.is_hub_id(name):
+            return self._embedder if embeds else self.default
         if name not in self._engines and not hub.cached(name):
             problem = f"{name} is not in this machine's Hub cache. Download it there with `mlx-engine pull {name}`."
             raise ApiError(404, problem, "model_not_found", "model")
         return name
 
+    def base_of(self, name: str) -> str:
+        return self.default if name in self._adapters else name
+
+    def adapter_for(self, name: str) -> Adapter | None:
+        """It belongs to the engine that `acquire` gave for this name."""
+        return self._adapters.get("" if name == self.default else name)
+
     def context_lengths(self) -> dict[str, int]:
         """Of all that can be served. A model that is loaded gives what memory allows."""
-        found = (
-            {files.name: _context_length(files.name, files.folder) for files in hub.cached_models()}
-            if self._settings
-            else {}
-        )
+        cached = [] if self._offer.is_pinned else hub.cached_models()
+        found = {files.name: length for files in cached if (length := _context_length(files.name, files.folder))}
         with self._lock:
             loaded = {name: engine.max_length for name, engine in self._engines.items()}
-        usable = {name: length for name, length in found.items() if length and name != self.default}
-        return {self.default: self._default_context, **usable, **loaded}
+        lengths = self._lengths | found | self._lengths | loaded
+        return lengths | {name: lengths[self.default] for name in self._adapters if name}
 
     def stats(self) -> list[Stats]:
         return [engine.stats() for engine in list(self._engines.values())]
@@ -62,10 +95,10 @@ class Library:
     def acquire(self, name: str) -> Engine:
         """It is not unloaded until `release`."""
         with self._lock:
-            self._users[name] += 1
+            self._users[name := self.base_of(name)] += 1
         try:
             engine = self._engines.get(name) or self._load(name)
-            while engine.max_length < min(engine.model.context_length, _ROOM_TO_WORK) and self._unload_one():
+            while self._is_cramped(engine) and self._unload_one():
                 pass
         except BaseException:
             self.release(name)
@@ -74,40 +107,35 @@ class Library:
 
     async def acquire_async(self, name: str) -> Engine:
         """Requests that wait for a load take no thread from those whose model is ready."""
-        pool = None if name in self._engines else self._waiting_room
+        pool = None if self.base_of(name) in self._engines else self._waiting_room
         return await asyncio.get_running_loop().run_in_executor(pool, self.acquire, name)
 
     def release(self, name: str) -> None:
         with self._lock:
-            self._users[name] -= 1
+            self._users[name := self.base_of(name)] -= 1
             if name in self._engines:
                 self._engines.move_to_end(name)
-
-    @contextmanager
-    def using(self, name: str) -> Iterator[Engine]:
-        engine = self.acquire(name)
-        try:
-            yield engine
-        finally:
-            self.release(name)
 
     def close(self) -> None:
         self._is_closed = True
         for engine in list(self._engines.values()):
             engine.close()
 
+    def _is_cramped(self, engine: Engine) -> bool:
+        """A kv_budget is granted whole at load, so nothing would raise it."""
+        is_short = engine.max_length < min(engine.model.context_length, _ROOM_TO_WORK)
+        return is_short and not self._offer.settings.kv_budget
+
     def _load(self, name: str) -> Engine:
-        assert self._settings
         with self._loading:
             while name not in self._engines:
                 try:
-                    engine = start_engine(self._settings if name == self.default else self._for_another(name), None)
+                    engine = self._start(name)
                 except NoRoomError as error:
                     self._make_room(error)
                 except EngineError as error:
-                    if isinstance(error, MemoryBudgetError) and self._unload_one():
-                        continue  # it has no room for the kv_budget
-                    raise ApiError(400, str(error), param="model") from error
+                    if not (isinstance(error, MemoryBudgetError) and self._unload_one()):
+                        raise ApiError(400, str(error), param="model") from error
                 else:
                     with self._lock:
                         self._engines[name] = engine
@@ -115,12 +143,22 @@ class Library:
                         engine.close()
             return self._engines[name]
 
-    def _for_another(self, name: str) -> Settings:
-        """The settings that are about this machine carry over. Its files are given, so nothing is downloaded."""
-        assert self._settings
-        if (files := hub.cached(name)) is None:
+    def _start(self, name: str) -> Engine:
+        if name not in self._own and hub.cached(name) is None:
             raise ModelLoadError(f"{name} has left the Hub cache.")
-        return self._settings.for_another(files)
+        engine = start_engine(self._own.get(name) or self._for_another(hub.cached(name)), None)
+        try:
+            if name == self.default:
+                self._adapters = {key: engine.load_adapter(files) for key, files in self._adapter_files.items()}
+        except BaseException:
+            engine.close()
+            raise
+        return engine
+
+    def _for_another(self, files: Any) -> Settings:
+        settings = self._offer.settings.for_another(files)
+        keeps_no_kv = Checkpoint.of(files).pooling
+        return replace(settings, kv_bits=None, cache_dir=None, cache_dir_budget=None) if keeps_no_kv else settings
 
     def _make_room(self, error: NoRoomError) -> None:
         if error.can_ever_fit and self._unload_one():
@@ -130,13 +168,20 @@ class Library:
         raise ApiError(400, str(error), param="model")
 
     def _unload_one(self) -> bool:
-        with self._lock:
-            if (name := next((name for name in self._engines if not self._users[name]), None)) is None:
-                return False
-            engine = self._engines.pop(name)
-            self.retired.update({key: value for key, value in asdict(engine.stats()).items() if isinstance(value, int)})
-        engine.close()
+        if all(self._users[name] for name in list(self._engines)):
+            return False  # without waiting for a load
+        with self._loading:  # so that no load sees an engine that is off the list but still holds its memory
+            with self._lock:
+                if (name := next((name for name in self._engines if not self._users[name]), None)) is None:
+                    return False
+                engine = self._engines.pop(name)
+                self.retired.update({key: n for key, n in asdict(engine.stats()).items() if isinstance(n, int)})
+            engine.close()
         return True
+
+
+def _local(source: Any, revision: str | None = None, needs: str = "config.json") -> Any:
+    return source and replace(hub.ModelFiles.locate(source, revision, needs), from_hub=False)
 
 
 @lru_cache(maxsize=1024)

@@ -21,7 +21,7 @@ T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
 Json = dict[str, Any]
 Events = Iterable[Json | str]
-Start = Callable[[], Response]
+Start = Callable[[], Response | Sequence[Response]]  # takes one place in the queue
 _EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
@@ -64,17 +64,19 @@ class Call(ABC):
     @abstractmethod
     def whole(self, responses: Sequence[Response]) -> Json: ...
 
-    @abstractmethod
-    def opening(self, responses: Sequence[Response]) -> Events: ...
+    # The events of a stream, in the order in which they are asked for.
 
-    @abstractmethod
-    def events(self, index: int, chunk: Chunk) -> Events: ...
+    def opening(self, responses: Sequence[Response]) -> Events:
+        return ()
+
+    def events(self, index: int, chunk: Chunk) -> Events:
+        return ()
 
     def ending(self, index: int, response: Response) -> Events:
         return ()
 
-    @abstractmethod
-    def closing(self, responses: Sequence[Response]) -> Events: ...
+    def closing(self, responses: Sequence[Response]) -> Events:
+        return ()
 
     def failure(self, error: ApiError) -> Events:
         yield error.body
@@ -84,7 +86,9 @@ class Call(ABC):
         return ()
 
 
-class Generating(Body, ABC):
+class Queued(Body, ABC):
+    """The body of a request that goes through the engine's loop."""
+
     model: str = ""
     stream: bool = False
 
@@ -93,7 +97,8 @@ class Generating(Body, ABC):
 
 
 def sampling(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: defaults.get(name) if given.get(name) is None else given[name] for name in OPTION_NAMES}
+    options = {name: defaults.get(name) if given.get(name) is None else given[name] for name in OPTION_NAMES}
+    return options | {"adapter": defaults.get("adapter")}
 
 
 def reasoning(

@@ -42,6 +42,9 @@ class Encoder:
         self.aliases = Aliases(vocabulary)
         self._backend = _prepared(backend, spec, vocabulary)
         self.leading_ids: list[int] = self._backend.encode("").ids  # what the post-processor adds
+        framed = self._backend.encode("a")
+        inside = [index for index, is_added in enumerate(framed.special_tokens_mask) if not is_added] or [0]
+        self.frame: tuple[list[int], list[int]] = framed.ids[: inside[0]], framed.ids[inside[-1] + 1 :]
         self._backend.add_special_tokens(
             [_added_token(token, entry, special=True) for token, entry in vocabulary.controls.items()]
         )

@@ -35,6 +35,7 @@ class TextTokenizer:
         self.vocabulary = Vocabulary(source.spec, template)
         self._encoder = Encoder(source.backend, source.spec, self.vocabulary)
         self.aliases = self._encoder.aliases
+        self.frame = self._encoder.frame  # the ids that its post-processor puts before and after a text
         ids, controls = self.vocabulary.ids, self.vocabulary.controls
         ends = [named.get("eos_token"), *(token for token in _TURN_ENDS if token in controls)]
         ends += ["<|end|>"] * ("<|end|>" in controls and "<|channel|>" not in controls)  # gpt-oss goes on after it

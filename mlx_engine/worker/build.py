@@ -24,6 +24,7 @@ from mlx_engine.model.decoder import Decoder, Network
 from mlx_engine.model.device import Device
 from mlx_engine.model.footprint import Needs, expected_weights, has_known_size
 from mlx_engine.model.loading import open_weights
+from mlx_engine.model.pooling import PoolingHead
 from mlx_engine.model.weights import DecoderWeights, Weights
 from mlx_engine.sample.sampler import Sampler
 from mlx_engine.schedule.scheduler import Limits
@@ -125,10 +126,17 @@ class Blueprint:
                 sources.append(DraftModel(Decoder(draft), draft.architecture.rows, sampler, account.widest_pass))
             network = Leader(decoder, self.link) if self.link else decoder
         outputs = max(1, account.scratch // needs.output_bytes)
-        limits = Limits(min(settings.max_running, outputs), settings.prefix_cache, account.widest_pass, outputs)
+        limits = Limits(
+            min(settings.max_running, outputs),
+            settings.prefix_cache and not self.checkpoint.pooling,
+            account.widest_pass,
+            outputs,
+        )
         images = ImageEncoder(self.checkpoint, weights.dtype, account)
+        pooling, width = self.checkpoint.pooling, weights.architecture.text.get("hidden_size", 0)
+        head = PoolingHead(pooling, self.checkpoint.files, width) if pooling else None
         disk = Transfers(folder, states) if folder else None
-        return Parts(network, sampler, Speculator(sources) if sources else None, limits, account, images, disk)
+        return Parts(network, sampler, Speculator(sources) if sources else None, limits, account, images, disk, head)
 
     def _open_folder(self, weights: Weights) -> Folder | None:
         settings, checkpoint = self.settings, self.checkpoint

@@ -13,19 +13,18 @@ from mlx_engine.grammar.helper import Helper
 from mlx_engine.grammar.matcher import Mask, Matcher
 from mlx_engine.grammar.trial import Trial
 from mlx_engine.request import Request
-from mlx_engine.response.channel import Channel
-from mlx_engine.response.chunks import FinishReason, Outcome, Timings, Usage
+from mlx_engine.response.chunks import FinishReason, Outcome
 from mlx_engine.sample.penalties import Penalties
 from mlx_engine.sample.sampler import Draw, Pick
-from mlx_engine.schedule.sequence import Sequence
 from mlx_engine.speculate.guesser import Guesser
 from mlx_engine.speculate.source import Candidate
 from mlx_engine.text.tokenizer import TextTokenizer
+from mlx_engine.worker.job import Job, not_finite
 
 Verdict = FinishReason | int  # why the reply ends, or else how many of its last tokens are taken back
 
 
-class Generation(Sequence):
+class Generation(Job):
     """What it adds to a sequence depends only on the tokens, never on the KV, so preemption cannot disturb it."""
 
     __slots__ = (
@@ -40,8 +39,6 @@ class Generation(Sequence):
         "_tokenizer",
         "_trial",
         "_writer",
-        "channel",
-        "has_ended",
         "has_waited",
     )
 
@@ -54,8 +51,6 @@ class Generation(Sequence):
         matcher: Matcher | None,
     ) -> None:
         super().__init__(request)
-        self.channel = Channel()
-        self.has_ended = False
         self.has_waited = False  # for a slow mask
         self._tokenizer, self._eos_ids, self._form = tokenizer, eos_ids, form
         self._matcher = matcher  # shared until `begin`
@@ -124,10 +119,7 @@ class Generation(Sequence):
         `is_last` is false where the pass has already picked the token after this one.
         """
         if not pick.is_finite:
-            raise EngineError(
-                f"The model gave NaN or infinite logits at position {len(self.tokens) - 1}. Its weights are "
-                'damaged or its dtype overflows: try dtype="bfloat16" or "float32".'
-            )
+            raise not_finite(len(self.tokens) - 1)
         self._first_token_at = self._first_token_at or time.perf_counter()
         if self._helper is None:
             return self._take(pick) or 0
@@ -190,14 +182,5 @@ class Generation(Sequence):
         if isinstance(end, Exception):
             self.channel.close(end)
         else:
-            usage = Usage(self.prompt_length, self.cached_tokens or 0, writer.token_count if writer else 0)
-            self.channel.close(Outcome(end, usage, self._timings(), writer.stop_string if writer else None))
-
-    def _timings(self) -> Timings:
-        now, first = time.perf_counter(), self._first_token_at
-        later_tokens = len(self.tokens) - self.prompt_length - 1
-        return Timings(
-            first_token_seconds=first - self.queued_at if first else None,
-            total_seconds=now - self.queued_at,
-            tokens_per_second=later_tokens / (now - first) if first and later_tokens > 0 else None,
-        )
+            usage, timings = self._usage(writer.token_count if writer else 0), self._timings(self._first_token_at)
+            self.channel.close(Outcome(end, usage, timings, writer.stop_string if writer else None))

@@ -111,10 +111,19 @@ class Account:
         with self._ledger.lock:
             return sum(each.held for each in self._ledger.accounts) <= self._ledger.left
 
-    def change(self, needs: Needs, what: str) -> None:
+    def wait_for_memory(self) -> None:
+        """Not for the worker's thread, which is the one that gives it up."""
+        with self._ledger.lock:
+            self._ledger.lock.wait_for(lambda: self not in self._ledger.accounts or self.is_within_memory)
+
+    def grow(self, what: str, weight_bytes: int, whole_scratch: int = 0) -> None:
         """Takes more for weights or scratch, out of the KV's budget. They may be used once `is_within_memory`."""
         with self._ledger.lock:
-            left = self._ledger.left + self.needs.weight_bytes - needs.weight_bytes
+            needs = replace(self.needs, whole_scratch=max(self.needs.whole_scratch, whole_scratch))
+            needs, left = (
+                replace(needs, weight_bytes=needs.weight_bytes + weight_bytes),
+                self._ledger.left - weight_bytes,
+            )
             others = (each.needs.promised for each in self._ledger.accounts if each is not self)
             if (missing := max(needs.promised, *others, 0) - left) > 0:
                 cure = " a lower kv_budget, or" * bool(needs.kv_budget)

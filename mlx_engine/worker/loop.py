@@ -6,22 +6,26 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import mlx.core as mx
 
 from mlx_engine.disk.transfers import Transfers
 from mlx_engine.errors import MemoryBudgetError, for_reader, one_line
 from mlx_engine.model.decoder import Network
+from mlx_engine.model.pooling import PoolingHead
 from mlx_engine.response.chunks import FinishReason
 from mlx_engine.sample.sampler import Draw, Pick, Picks, Sampler
-from mlx_engine.schedule.plan import Pass
+from mlx_engine.schedule.plan import Pass, Span
 from mlx_engine.schedule.scheduler import Limits, Scheduler
 from mlx_engine.schedule.sequence import Draft
 from mlx_engine.speculate.speculator import Speculator
 from mlx_engine.stats import Stats, Work
 from mlx_engine.worker.generation import Generation, Verdict
 from mlx_engine.worker.images import ImageEncoder
+from mlx_engine.worker.job import Job, not_finite
 from mlx_engine.worker.ledger import Account
+from mlx_engine.worker.reading import Reading
 
 _log = logging.getLogger("mlx_engine")
 
@@ -35,6 +39,7 @@ class Parts:
     account: Account
     images: ImageEncoder
     disk: Transfers | None
+    head: PoolingHead | None
 
 
 @dataclass(frozen=True)
@@ -50,9 +55,9 @@ class Worker:
 
     def __init__(self, parts: Parts) -> None:
         self.account = parts.account
-        self._network, self._sampler, self._speculator = parts.network, parts.sampler, parts.speculator
-        self.scheduler: Scheduler[Generation] = Scheduler(parts.account.needs.layout, parts.limits, bool(parts.disk))
-        self._images, self._disk = parts.images, parts.disk
+        self.network, self._sampler, self._speculator = parts.network, parts.sampler, parts.speculator
+        self.scheduler: Scheduler[Job] = Scheduler(parts.account.needs.layout, parts.limits, bool(parts.disk))
+        self._images, self._disk, self._head = parts.images, parts.disk, parts.head
         self._flight: Flight | None = None
         self._pool = ThreadPoolExecutor(2 * parts.limits.max_running, "mlx-engine-constraint")
         self._paused: list[Generation] = []
@@ -65,8 +70,8 @@ class Worker:
         is_writing = self._disk and self._disk.is_busy(self.scheduler.memory)
         return self.scheduler.is_idle and self._flight is None and not is_writing
 
-    def add(self, generation: Generation) -> None:
-        self.scheduler.add(generation)
+    def add(self, job: Job) -> None:
+        self.scheduler.add(job)
         self._added += 1
 
     def step(self) -> bool:
@@ -85,7 +90,7 @@ class Worker:
             self._land()  # the last pass's tokens are read only now, so the device never waits for the host
             self._flight = None if logits is None else self._sample(plan, logits)
             if plan.reads_prompt:
-                self._await_chunk(plan)
+                self._await_chunk(plan, logits)
             elif plan.guesses:
                 self._land()  # where the next pass starts depends on how many were right
             if self._speculator and plan.slots and not plan.reads_prompt and (plan.guesses or looks_ahead):
@@ -96,15 +101,15 @@ class Worker:
             self._recover(error, plan)
         return has_encoded or bool(plan and (plan.slots or looks_ahead))
 
-    def end(self, generation: Generation, end: FinishReason | Exception) -> None:
-        if generation.has_ended:
+    def end(self, job: Job, end: FinishReason | Exception) -> None:
+        if job.has_ended:
             return
-        if generation.cached_tokens is not None:
-            self._work.prompt_tokens += generation.prompt_length
-            self._work.cached_tokens += generation.cached_tokens
-        self.scheduler.remove(generation, keeps_prefix=not isinstance(end, Exception))
+        if job.cached_tokens is not None:
+            self._work.prompt_tokens += job.prompt_length
+            self._work.cached_tokens += job.cached_tokens
+        self.scheduler.remove(job, keeps_prefix=not isinstance(end, Exception))
         self._publish()  # first, so that a reader who sees the end also sees the memory freed
-        generation.finish(for_reader(end) if isinstance(end, Exception) else end)
+        job.finish(for_reader(end) if isinstance(end, Exception) else end)
 
     def finish_writing(self) -> None:
         if self._disk:
@@ -112,39 +117,43 @@ class Worker:
 
     def _encode_images(self) -> bool:
         """Runs one layer of the vision tower, if a prompt is waiting for it."""
-        if generation := self._images.waiting([each for each in self.scheduler.running if not each.awaits_disk]):
+        if job := self._images.waiting([each for each in self.scheduler.running if not each.awaits_disk]):
             self._land()  # finished tokens must not wait for it
             try:
                 self._images.step()
             except Exception as error:
-                self.end(generation, error)
-        return generation is not None
+                self.end(job, error)
+        return job is not None
 
-    def _draft(self) -> dict[Generation, Draft]:
+    def _draft(self) -> dict[Job, Draft]:
         """Guesses follow the last token, so they cost the look-ahead. It is given up only when they are likely."""
         scheduler, speculator = self.scheduler, self._speculator
         if scheduler.suspects:
             self._land()  # so that a failure can belong to only one pass
             return {}
-        if not self.account.needs.layout.rewinds and any(each.has_waited for each in scheduler.running):
+        if not self.account.needs.layout.rewinds and any(each.has_waited for each in self._replies()):
             self._land()  # a pass that ran ahead of a slow mask could not be taken back
-        if speculator is None or not scheduler.running or any(each.uncomputed > 1 for each in scheduler.running):
+        only_replies = all(each.uncomputed <= 1 and each.generates for each in scheduler.running)
+        if speculator is None or not (scheduler.running and only_replies):
             return {}
-        if self._flight and not speculator.expects_drafts([each.candidate for each in scheduler.running]):
+        if self._flight and not speculator.expects_drafts([each.candidate for each in self._replies()]):
             return {}
         self._land()
-        drafts = speculator.propose([each.candidate for each in scheduler.running])
-        offered = ((each, drafts[each]) for each in scheduler.running if each in drafts)
+        drafts = speculator.propose([each.candidate for each in self._replies()])
+        offered = ((each, drafts[each]) for each in self._replies() if each in drafts)
         return {each: draft._replace(guesses=each.acceptable(draft.guesses)) for each, draft in offered}
 
-    def _run(self, plan: Pass[Generation]) -> mx.array | None:
-        self._network.move(plan.moves)
+    def _replies(self) -> list[Generation]:
+        return [each for each in self.scheduler.running if isinstance(each, Generation)]
+
+    def _run(self, plan: Pass[Job]) -> mx.array | None:
+        self.network.move(plan.moves)
         outputs = None
         if plan.slots:
             tokens = self._input_tokens(plan)
             if plan.reads_prompt:  # submitting a long pass blocks, and finished tokens must not wait for it
                 self._land()
-            outputs = self._network.forward(
+            outputs = self.network.forward(
                 tokens, [slot.span for slot in plan.slots], self._images.embeddings(plan.slots)
             )
             self._work.forward_passes += 1
@@ -154,14 +163,14 @@ class Worker:
             self._speculator.follow(plan, outputs.hidden if outputs else None)
         return outputs.logits if outputs else None
 
-    def _input_tokens(self, plan: Pass[Generation]) -> mx.array:
+    def _input_tokens(self, plan: Pass[Job]) -> mx.array:
         """A token that is still in flight comes straight from the device."""
         known = [token for slot in plan.slots for token in (*slot.tokens, *slot.guesses)]
         if plan.reads_prompt and any(slot.span.tile for slot in plan.slots):
             known = [max(0, token) for token in known]
         if self._flight is None or all(slot.tokens for slot in plan.slots):
             return mx.array(known, mx.uint32)
-        flying = {generation: index for index, generation in enumerate(self._flight.guesses)}
+        flying: dict[Job, int] = {generation: index for index, generation in enumerate(self._flight.guesses)}
         next_known = iter(range(len(flying), len(flying) + len(known)))
         order: list[int] = []
         for slot in plan.slots:
@@ -170,12 +179,13 @@ class Worker:
             return self._flight.picks.tokens
         return mx.concatenate([self._flight.picks.tokens, mx.array(known, mx.uint32)])[mx.array(order)]
 
-    def _sample(self, plan: Pass[Generation], logits: mx.array) -> Flight | None:
+    def _sample(self, plan: Pass[Job], logits: mx.array) -> Flight | None:
         draws: list[Draw] = []
         kept: list[int] = []
         guesses, first = {}, 0
         for generation, span, _, guessed in plan.slots:
-            if span.outputs and generation.unread:  # unless its last token, read just now, ended it or set it back
+            # Its last token, read just now, may have ended it or set it back.
+            if span.outputs and generation.unread and isinstance(generation, Generation):
                 try:
                     generation.begin(self._speculator is not None, self._pool)
                     own = generation.draws(guessed)
@@ -237,14 +247,22 @@ class Worker:
         else:
             self.scheduler.rewind(generation, verdict)
 
-    def _await_chunk(self, plan: Pass[Generation]) -> None:
+    def _await_chunk(self, plan: Pass[Job], outputs: mx.array | None) -> None:
         """Running ahead of a prompt's chunk would gain nothing, and would delay first tokens and cancellation."""
         mx.synchronize()
-        for generation, span, _, _ in plan.slots:
-            channel = generation.channel
-            channel.prefilled = max(channel.prefilled, min(span.end, generation.prompt_length))
+        for (job, span, _, _), end in zip(plan.slots, accumulate(s.span.outputs for s in plan.slots), strict=True):
+            job.channel.prefilled = max(job.channel.prefilled, min(span.end, job.prompt_length))
+            if outputs is not None and span.outputs and isinstance(job, Reading):
+                self._read(job, outputs[end - span.outputs : end], span)
         self._land()
         self._publish()
+
+    def _read(self, job: Reading, outputs: mx.array, span: Span) -> None:
+        if not job.take(outputs, span, self._sampler, self._head):
+            if not self.scheduler.distrust_prefixes(job):
+                self.end(job, not_finite(span.end - 1))
+        elif span.end == job.length:
+            self.end(job, "stop")
 
     def _refuse_if_too_large(self) -> None:
         oldest = self.scheduler.oldest
@@ -253,7 +271,7 @@ class Worker:
                 oldest, MemoryBudgetError("A model or a vision tower that was loaded since leaves too little memory.")
             )
 
-    def _recover(self, error: Exception, plan: Pass[Generation] | None) -> None:
+    def _recover(self, error: Exception, plan: Pass[Job] | None) -> None:
         """Only a request that fails by itself gets the error. The others are computed again."""
         planned = (
             [slot.sequence for slot in plan.slots] if plan else self.scheduler.running or self.scheduler.sequences[:1]

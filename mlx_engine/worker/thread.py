@@ -5,13 +5,17 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from mlx_engine.errors import EngineError, one_line
+from mlx_engine.errors import EngineError, ModelLoadError, for_reader, one_line
+from mlx_engine.model.adapter_files import AdapterFile
+from mlx_engine.model.decoder import Decoder
 from mlx_engine.stats import Stats
-from mlx_engine.worker.generation import Generation
+from mlx_engine.worker.job import Job
 from mlx_engine.worker.loop import Parts, Worker
 
 _IDLE_SECONDS = 0.1
@@ -19,12 +23,21 @@ _NAP_SECONDS = 0.002  # while every reply waits for a mask, or for another engin
 _STEPS_TO_REST = 10
 
 
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Errand:
+    work: Callable[[], Any]
+    result: "Future[Any]"
+
+
 class WorkerThread:
     """Every method may be called from any thread."""
 
     def __init__(self, build: Callable[[], Parts]) -> None:
         # SimpleQueue, because a Response's destructor may put to it at any moment.
-        self._inbox: queue.SimpleQueue[tuple[Generation, bool] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[Job, bool] | _Errand | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._worker: Worker | None = None
         self._submitted = 0
@@ -40,17 +53,28 @@ class WorkerThread:
             self.close()
             raise
 
-    def submit(self, generation: Generation) -> None:
-        if os.getpid() != self._pid:
-            raise EngineError("An engine does not survive a fork. Load the model in the process that uses it.")
-        with self._lock:
-            if self._is_closed:
-                raise EngineError(self._why_closed)
-            self._submitted += 1
-            self._inbox.put((generation, False))
+    def submit(self, job: Job) -> None:
+        self._send((job, False))
 
-    def cancel(self, generation: Generation) -> None:
-        self._inbox.put((generation, True))
+    def _call(self, work: Callable[[], T]) -> T:
+        """Runs it on the worker's thread, between two steps."""
+        result: Future[T] = Future()
+        self._send(_Errand(work, result))
+        return result.result()
+
+    def cancel(self, job: Job) -> None:
+        self._inbox.put((job, True))
+
+    def add_adapter(self, file: AdapterFile) -> int:
+        """Gives its number."""
+        if self._worker is None:
+            raise EngineError(self._why_closed)
+        decoder = self._worker.network
+        if not isinstance(decoder, Decoder):
+            raise ModelLoadError("An adapter cannot be divided among ranks. Fuse it into the model with mlx_lm.fuse.")
+        self.account.grow(f"The adapter {file.name}", decoder.adapters.size_of(file))
+        self.account.wait_for_memory()
+        return self._call(partial(decoder.add_adapter, file))
 
     def stats(self) -> Stats:
         worker = self._worker
@@ -73,10 +97,21 @@ class WorkerThread:
             self._is_closed, self._why_closed = True, reason
         unread = [self._inbox.get() for _ in range(self._inbox.qsize())]
         held = self._worker.scheduler.sequences if self._worker else []
-        for generation in [*held, *(message[0] for message in unread if message)]:
-            if not generation.has_ended:
-                generation.finish(EngineError(reason))
+        for job in [*held, *(message[0] for message in unread if isinstance(message, tuple))]:
+            if not job.has_ended:
+                job.finish(EngineError(reason))
+        for errand in (message for message in unread if isinstance(message, _Errand)):
+            errand.result.set_exception(EngineError(reason))
         self._inbox.put(None)
+
+    def _send(self, message: tuple[Job, bool] | _Errand) -> None:
+        if os.getpid() != self._pid:
+            raise EngineError("An engine does not survive a fork. Load the model in the process that uses it.")
+        with self._lock:
+            if self._is_closed:
+                raise EngineError(self._why_closed)
+            self._submitted += isinstance(message, tuple)
+            self._inbox.put(message)
 
     def _run(self, build: Callable[[], Parts], started: "Future[None]") -> None:
         try:
@@ -125,9 +160,15 @@ class WorkerThread:
                 break
             if message is None:
                 return False
-            generation, is_cancellation = message
+            if isinstance(message, _Errand):
+                try:
+                    message.result.set_result(message.work())
+                except Exception as error:
+                    message.result.set_exception(for_reader(error))
+                continue
+            job, is_cancellation = message
             if is_cancellation:
-                worker.end(generation, "cancelled")
+                worker.end(job, "cancelled")
             else:
-                worker.add(generation)
+                worker.add(job)
         return True

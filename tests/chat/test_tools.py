@@ -1,4 +1,5 @@
 import json
+import re
 from itertools import permutations
 
 import jsonschema
@@ -320,3 +321,20 @@ def test_a_check_that_would_never_end_is_an_error(ask):
     tools = [tool("f", {"a": {"type": "string", "pattern": r"^(?!\s)(?=(a|aa)+$)"}})]
     with pytest.raises(GrammarError, match="too long to check"):
         _ = ask("qwen", spell_call("qwen", "f", {"a": "a" * 80 + "!"}), tools=tools).tool_calls
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt-oss", "gemma-4", "llama-3.1", "gemma3"])
+@pytest.mark.parametrize("order", ["a b A B", "a b B A", "a text b A B", "ab B A", "ab B"])
+def test_each_result_follows_its_own_call(real_template_engine, name, order):
+    def message(step):
+        if step.isupper():
+            return {"role": "tool", "tool_call_id": step.lower(), "content": f"result-{step.lower()}"}
+        calls = [{"id": each, "function": {"name": "f", "arguments": {"x": f"call-{each}"}}} for each in step]
+        return {"role": "assistant", **({"content": "Hm."} if step == "text" else {"tool_calls": calls})}
+
+    engine = real_template_engine(name)
+    text = engine.tokenizer.decode(
+        engine.encode_chat([{"role": "user", "content": "Go"}, *map(message, order.split())])
+    )
+    calls, results = (re.findall(f"{kind}-(.)", text) for kind in ("call", "result"))
+    assert (sorted(calls), calls[: len(results)], len(results)) == (["a", "b"], results, sum(map(str.isupper, order)))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mlx_engine.cli import batch_input
+from mlx_engine.cli.batch import lines as batch_lines
 from mlx_engine.cli.live import budget_bar
 from tests import tiny
 from tests.scripted import script, spell_call, tool
@@ -114,7 +114,7 @@ def test_a_bom_crlf_and_blank_lines_are_ordinary(batch, engine):
     ids=lambda value: value[:20],
 )
 def test_a_bad_line_gets_an_error_record_and_the_rest_go_on(batch, monkeypatch, bad, reason):
-    monkeypatch.setattr(batch_input, "MAX_LINE", 100)
+    monkeypatch.setattr(batch_lines, "MAX_LINE", 100)
     assert batch(b'{"prompt": "a"}\n' + bad + b'\n{"prompt": "b"}\n').returncode == 1
     first, second, third = records()
     assert second["error"].startswith("Line 2: ")

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from mlx_engine.cli.conversation import Conversation
+from mlx_engine.cli.chat.conversation import Conversation
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def test_a_chat_model_needs_a_prompt(cli, checkpoint):
         (["a", "--logit-bias", "x"], b"", "ID=BIAS"),
         (["a", "--raw", "--system", "b"], b"", "--system"),
         (["a", "--logprobs", 1], b"", "--json"),
-        (["a"], b"", "no folder"),
+        (["a"], b"", "no model, folder"),
     ],
 )
 def test_an_expected_error_is_one_line_and_a_failing_status(cli, arguments, stdin, reason):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mlx_engine.cli.conversation import Conversation
+from mlx_engine.cli.chat.conversation import Conversation
 from tests.conftest import SMOL
 
 STORED = Path(__file__).parent / "stored"

@@ -185,8 +185,9 @@ mlx_engine.load({str(checkpoint())!r}, cache_dir={str(cache)!r}).complete({PROMP
 
 def test_two_processes_share_a_folder_and_write_all_before_they_exit(checkpoint, cache):
     program = f"""
-import mlx_engine
+import atexit, mlx_engine, time
 engine = mlx_engine.load({str(checkpoint())!r}, cache_dir={str(cache)!r})
+atexit.register(time.sleep, 0.05)
 [engine.complete({PROMPT}[n:], max_tokens=1).wait() for n in range(9, -1, -1)]
 """
     both = [subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.PIPE) for _ in range(2)]
@@ -216,3 +217,10 @@ def test_what_cannot_be_saved_is_refused_at_load(checkpoint, cache):
     for settings in ({"cache_dir": cache, "prefix_cache": False}, {"cache_dir_budget": "1GB"}, {"cache_dir": ""}):
         with pytest.raises(mlx_engine.InvalidRequestError, match="cache_dir"):
             mlx_engine.load(checkpoint(), **settings)
+
+
+def test_the_folder_may_be_deleted_at_any_time(checkpoint, cache):
+    with mlx_engine.load(checkpoint(), cache_dir=cache) as engine:
+        shutil.rmtree(cache)
+        engine.complete(PROMPT, **OPTIONS).wait()
+    assert ask(checkpoint(), cache).usage.cached_tokens == 299

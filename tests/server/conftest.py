@@ -7,7 +7,7 @@ import pytest
 
 import mlx_engine
 from mlx_engine.server.app import make_app
-from mlx_engine.server.library import Library
+from mlx_engine.server.library import Library, Offer
 from mlx_engine.server.serving import Server, listen
 from mlx_engine.settings import Settings
 from tests.scripted import write_model
@@ -20,9 +20,19 @@ def serve(tmp_path_factory):
     folder = write_model(tmp_path_factory.mktemp("served"), "qwen")
 
     @contextlib.contextmanager
-    def run(api_key=None, origins=(), max_queue=256, defaults=None, model=folder, pin=True, **loading):
+    def run(
+        api_key=None,
+        origins=(),
+        max_queue=256,
+        defaults=None,
+        model=folder,
+        pin=True,
+        adapters=None,
+        embedder=None,
+        **loading,
+    ):
         with listen("127.0.0.1", 0, False) as listener, mlx_engine.load(model, **loading) as engine:
-            library = Library(engine, None if pin else Settings(model, **loading))
+            library = Library(engine, Offer(Settings(model, **loading), pin, adapters or {}, embedder))
             server = Server(make_app(library, api_key, True, origins, max_queue, defaults), library)
             server.library = library
             server.engine, server.port = engine, listener.getsockname()[1]

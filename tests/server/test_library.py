@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -20,6 +21,13 @@ def cache(tmp_path, monkeypatch):
         (root / "refs/main").write_text("0" * 40)
         tiny.write_checkpoint(root / "snapshots" / ("0" * 40), max_position_embeddings=64 + ord(name))
     return tmp_path
+
+
+@contextlib.contextmanager
+def using(server, name):
+    server.library.acquire(name)
+    yield
+    server.library.release(name)
 
 
 def ask(server, model):
@@ -61,10 +69,18 @@ def test_idle_models_give_way_in_order_of_use_and_a_busy_one_never(serve, cache,
     with serve(model=own, pin=False) as server:
         assert [ask(server, "test/a"), ask(server, "default"), ask(server, "test/b")] == ["test/a", str(own), "test/b"]
         assert loaded() == {str(own), "test/b"}
-        with server.library.using(str(own)):
+        with using(server, str(own)):
             ask(server, "test/b")
             assert (ask(server, "test/a"), loaded()) == ("test/a", {str(own), "test/a"})
-            with server.library.using("test/a"):
+            with using(server, "test/a"):
                 assert ask(server, "test/b")[0] == 503
         assert [ask(server, name) for name in ("test/b", "test/a", "default")] == ["test/b", "test/a", str(own)]
         assert "mlx_engine_generated_tokens_total 8.0" in call(server, "/metrics").text
+
+
+def test_a_kv_budget_unloads_nothing_and_a_reload_downloads_nothing(serve, cache):
+    with serve(model=next(cache.glob("*--c/snapshots/*")), pin=False, kv_budget=70_000) as server:
+        assert server.engine.max_length < server.engine.model.context_length
+        ask(server, "test/a"), ask(server, "default")
+        assert len(server.library.stats()) == 2
+        assert not server.library._own[server.library.default].model.from_hub

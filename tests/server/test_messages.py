@@ -112,6 +112,7 @@ def test_a_call_that_is_cut_short_is_never_stopped(server, monkeypatch):
 def test_claude_codes_changing_header_does_not_spoil_the_cache(server, logged):
     def usage(stamp):
         system = [{"type": "text", "text": f"x-anthropic-billing-header: cch={stamp};"}]
+        system[0]["text"] += "\nAnswer in French."
         system.append({"type": "text", "text": "You write code.", "cache_control": {"type": "ephemeral"}})
         tools = [ADD, {"type": "web_search_20250305", "name": "web_search"}]
         extras = {
@@ -123,7 +124,13 @@ def test_claude_codes_changing_header_does_not_spoil_the_cache(server, logged):
         return json.loads(call(server, "/v1/messages?beta=true", body, {"User-Agent": "claude-cli/2"}).text)["usage"]
 
     assert (usage(1)["input_tokens"] > 1, usage(2)["input_tokens"]) == (True, 1)
-    assert "left out: web_search_20250305" in logged()
+    [prompt] = [
+        segment
+        for segment in server.engine._thread._worker.scheduler.memory.prefixes
+        if "French" in server.engine.tokenizer.decode(segment.tokens)
+    ]
+    assert "billing" not in server.engine.tokenizer.decode(prompt.tokens)
+    assert "web_search_20250305" in logged()
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,9 @@ from mlx_engine.grammar.grammar import Grammar
 from mlx_engine.request import NUMBERS, check_flag
 from mlx_engine.response.response import Response
 from mlx_engine.server import protocol
+from mlx_engine.server.completions.echo import EchoShapes
 from mlx_engine.server.completions.shapes import ChatShapes, CompletionShapes
-from mlx_engine.server.protocol import Body, Call, Context, Generating, Items, Start, refusal
+from mlx_engine.server.protocol import Body, Call, Context, Items, Queued, Start, refusal
 
 MAX_CHOICES = 16
 _gbnf = lru_cache(maxsize=32)(Grammar.gbnf)
@@ -44,7 +45,7 @@ else:
     _Numbers = create_model("_Numbers", __base__=Body, **_fields)
 
 
-class Completing(_Numbers, Generating):
+class Completing(_Numbers, Queued):
     """The engine checks the options' ranges."""
 
     stream_options: StreamOptions = StreamOptions()
@@ -145,17 +146,24 @@ class ChatRequest(Completing):
 class CompletionRequest(Completing):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
     logprobs: int | None = None
-    echo: Literal[False] = False
+    echo: bool = False
     best_of: Literal[1] = 1
     suffix: Literal[""] = ""
 
     def call(self, context: Context) -> Call:
-        return CompletionShapes(context.model, self.starts, self.n, self.stream_options.include_usage)
+        if self.echo and self.stream:
+            raise refusal("echo", "It cannot be streamed.")
+        if vars(self)["max_tokens"] == 0 and not self.echo:
+            raise refusal("max_tokens", "0 is for scoring a prompt, and goes with echo.")
+        if self.echo:
+            return EchoShapes(context.model, self._choices_of, self.n)
+        starts = partial(self._choices_of, call=Engine.complete)
+        return CompletionShapes(context.model, starts, self.n, self.stream_options.include_usage)
 
-    def starts(self, engine: Engine, defaults: Mapping[str, Any]) -> list[Start]:
+    def _choices_of(self, engine: Engine, defaults: Mapping[str, Any], call: Callable[..., Any]) -> list[Start]:
         is_many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts = self.prompt if is_many else [self.prompt]
         if len(prompts) * self.n > MAX_CHOICES:
             raise refusal("prompt", f"Prompts times n is over the limit of {MAX_CHOICES}.")
         options = self._options(defaults)
-        return [start for prompt in prompts for start in self._choices(engine.complete, prompt, options)]
+        return [start for prompt in prompts for start in self._choices(partial(call, engine), prompt, options)]

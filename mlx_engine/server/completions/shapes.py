@@ -36,9 +36,6 @@ class Shapes(Call):
         usage = _usage(responses, self._choices_per_prompt)
         return {**self._header, "object": self.whole_object, "choices": choices, "usage": usage}
 
-    def opening(self, responses: Sequence[Response]) -> Events:
-        return ()
-
     def events(self, index: int, chunk: Chunk) -> Events:
         return (
             [self._event(index, chunk)]
@@ -134,11 +131,16 @@ def _token(entry: TokenLogprob) -> str:
 
 def _usage(responses: Sequence[Response], choices_per_prompt: int) -> Json:
     firsts = [response.usage for response in responses[::choices_per_prompt]]  # a prompt counts once
-    prompt = sum(usage.prompt_tokens for usage in firsts)
     completion = sum(response.usage.completion_tokens for response in responses)
+    return token_counts(
+        sum(each.prompt_tokens for each in firsts), sum(each.cached_tokens for each in firsts), completion
+    )
+
+
+def token_counts(prompt: int, cached: int, completion: int) -> Json:
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in firsts)},
+        "prompt_tokens_details": {"cached_tokens": cached},
     }

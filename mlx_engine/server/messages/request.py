@@ -1,6 +1,7 @@
 """The bodies of /v1/messages and its count_tokens, and the Engine calls that they stand for."""
 
 import json
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
@@ -11,10 +12,10 @@ from mlx_engine.engine import Engine
 from mlx_engine.server import protocol
 from mlx_engine.server.blocks import unpacked
 from mlx_engine.server.messages.events import MessageEvents
-from mlx_engine.server.protocol import Body, Context, Generating, Items, Json, Start, read, refusal
+from mlx_engine.server.protocol import Body, Context, Items, Json, Queued, Start, read, refusal
 
-# Claude Code's first block of the system prompt. It is no text for the model, and would spoil every cached prefix.
-_BILLING = "x-anthropic-billing-header:"
+# Claude Code's first line of the system prompt. It is no text for the model, and would spoil every cached prefix.
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 class Thinking(Body):
@@ -48,9 +49,9 @@ class CountRequest(Body):
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None  # its older place
+    context_management: dict[str, Any] = {}  # nothing is cleared, and the reply lists no edits
     # These change no output.
     cache_control: dict[str, Any] = {}
-    context_management: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
     service_tier: str = ""
     inference_geo: str = ""
@@ -60,7 +61,12 @@ class CountRequest(Body):
         """As arguments of `Engine.chat`."""
         system = self.system
         if isinstance(system, list):
-            system = [_part(each, "system") for each in system if not str(each.get("text")).startswith(_BILLING)]
+            parts = (_part(each, "system") for each in system)
+            system = [part | {"text": _BILLING.sub("", part["text"])} if "text" in part else part for part in parts]
+            system = [part for part in system if part.get("text", True)]
+        else:
+            system = _BILLING.sub("", system)
+        context.left_out += ["context_management"] * bool(self.context_management.get("edits"))
         messages: list[Json] = [{"role": "system", "content": system}] * bool(system)
         for index, message in enumerate(self.messages):
             messages += _as_messages(message, f"messages.{index}")
@@ -85,7 +91,7 @@ class CountRequest(Body):
         return len(engine.encode_chat(**asked, **self.reasoning(engine, defaults, asked["continue_final_message"])))
 
 
-class MessagesRequest(CountRequest, Generating):
+class MessagesRequest(CountRequest, Queued):
     max_tokens: int
     temperature: float | None = None
     top_p: float | None = None

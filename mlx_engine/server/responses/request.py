@@ -12,7 +12,7 @@ from mlx_engine.errors import GrammarError
 from mlx_engine.grammar.grammar import MAX_CHARACTERS, Grammar
 from mlx_engine.grammar.lark import Lark
 from mlx_engine.server import protocol
-from mlx_engine.server.protocol import Body, Context, Generating, Items, Json, Start, read, refusal
+from mlx_engine.server.protocol import Body, Context, Items, Json, Queued, Start, read, refusal
 from mlx_engine.server.responses.events import Offered, ResponseEvents
 from mlx_engine.server.responses.items import as_messages, flat_name
 
@@ -40,7 +40,7 @@ class Reasoning(Body):
     context: str = ""
 
 
-class ResponsesRequest(Generating):
+class ResponsesRequest(Queued):
     input: str | Items[dict[str, Any]] = ""
     instructions: str = ""
     previous_response_id: str = ""

@@ -10,8 +10,9 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from mlx_engine.cli.batch_input import Job, Line
-from mlx_engine.cli.flags import ConstraintFlags, SamplingFlags
+from mlx_engine.cli.batch.job import Flags, Job
+from mlx_engine.cli.batch.lines import Line
+from mlx_engine.hub import ADAPTER_FILES, ModelFiles
 from mlx_engine.settings import Settings
 from mlx_engine.text.templates import given_template
 
@@ -33,9 +34,15 @@ class Identity:
     _found: list[int | None] = field(default_factory=list)  # the limit behind the last record
 
     @classmethod
-    def of(cls, job: Job, loading: Settings, sampling: SamplingFlags, constraint: ConstraintFlags) -> Self:
+    def of(cls, job: Job, asked: Flags) -> Self:
+        loading, sampling, constraint = asked.loading, asked.sampling, asked.constraint
         names = ("model", "revision", "tokenizer", "quantize", "dtype", "context_length", "kv_bits")
-        others = {"template": job.template and job.template.text, "system": job.system, "raw": job.raw or None}
+        others: dict[str, Any] = {
+            "template": job.template and job.template.text,
+            "system": job.system,
+            "raw": job.raw or None,
+        }
+        others |= {"labels": job.labels or None, "logprobs": asked.logprobs}
         flags = {name: getattr(loading, name) for name in names} | sampling.given() | asdict(constraint) | others
         if loading.model and Path(loading.model).is_dir():
             flags["model"] = str(Path(loading.model).resolve())
@@ -44,6 +51,10 @@ class Identity:
         texts = {name: value.read_text("utf-8-sig") for name, value in given.items() if isinstance(value, Path)}
         checkpoint = _fetched(loading)
         files, paths = checkpoint.files, checkpoint.paths(loading.tokenizer)
+        if asked.adapter is not None:
+            adapter = ModelFiles.locate(asked.adapter, needs=ADAPTER_FILES[0])
+            adapter.fetch([name for name in ADAPTER_FILES if name.endswith(".safetensors")])
+            paths += (path for name in ADAPTER_FILES if (path := adapter.folder / name).exists())
         is_only_revision = files.from_hub and len(list(files.folder.parent.iterdir())) == 1
         replaced_at = 0 if is_only_revision else max(path.stat().st_ctime for path in paths)
         return cls(given | texts, _hash(paths), job, replaced_at, (files.folder / "generation_config.json").exists())

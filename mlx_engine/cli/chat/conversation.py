@@ -19,8 +19,13 @@ class Conversation:
         self.turns: list[Message] = []
         self._first_seen = 0
 
-    def clear(self) -> None:
-        self.turns, self._first_seen = [], 0
+    @property
+    def messages(self) -> list[Message]:
+        return self._with_system(self.turns)
+
+    def see_all(self) -> None:
+        """Another model may have room for the turns that were dropped."""
+        self._first_seen = 0
 
     def with_question(self, text: str, images: Sequence[Path] = ()) -> list[Message]:
         """The turns, and a new one. It joins a loaded question that has no reply."""
@@ -55,21 +60,14 @@ class Conversation:
         self._first_seen += dropped
 
     def save(self, path: Path) -> None:
-        """Replaces the file in one step, so that a crash leaves the old chat or the new one."""
-        if not self._with_system(self.turns):
+        if not self.messages:
             raise InvalidRequestError("There is nothing to save yet.")
         path = path.resolve()
         if path.exists() and path.stat().st_size and not _holds_only_a_chat(path):
             raise InvalidRequestError(f"{path} is not a saved chat, or holds more than one keeps. Choose another name.")
         if not path.parent.is_dir():
             raise InvalidRequestError(f"There is no folder {path.parent}. Make it, or choose another.")
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, "chat.json")
-            draft.touch(0o600)
-            draft.write_text(
-                json.dumps({"messages": self._with_system(self.turns)}, ensure_ascii=False, indent=2) + "\n", "utf-8"
-            )
-            draft.replace(path)
+        write_privately(path, {"messages": self.messages})
 
     def load(self, path: Path) -> None:
         messages, _ = _read(path)
@@ -78,6 +76,15 @@ class Conversation:
 
     def _with_system(self, turns: list[Message]) -> list[Message]:
         return ([{"role": "system", "content": self.system}] if self.system else []) + turns
+
+
+def write_privately(path: Path, value: object) -> None:
+    """Replaces the file in one step, so that a crash leaves the old one or the new one."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, "chat.json")
+        draft.touch(0o600)
+        draft.write_text(json.dumps(value, ensure_ascii=False, indent=2) + "\n", "utf-8", "backslashreplace")
+        draft.replace(path)
 
 
 def _holds_only_a_chat(path: Path) -> bool:

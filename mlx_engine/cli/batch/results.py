@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from mlx_engine.cli.batch_identity import Identity, Record
-from mlx_engine.cli.batch_input import Line
+from mlx_engine.cli.batch.identity import Identity, Record
+from mlx_engine.cli.batch.lines import Line
 from mlx_engine.errors import InvalidRequestError
 
 _RECORD_START = b'{"line": '
@@ -64,6 +64,15 @@ class Results:
         self._file.write((start + json.dumps(record, ensure_ascii=False)[1:] + "\n").encode(errors="backslashreplace"))
         self._file.flush()
 
+    def records(self) -> Iterator[tuple[int, Record]]:
+        """Each with its place in the file."""
+        for record, raw in self._stored():
+            yield self._file.tell() - len(raw), record
+
+    def record_at(self, place: int) -> Record:
+        self._file.seek(place)
+        return dict(json.loads(self._file.readline()))
+
     def close(self) -> None:
         self._file.close()
 
@@ -100,7 +109,7 @@ class Results:
     def _rewrite(self) -> None:
         with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
             draft = Path(folder, "results")
-            file = draft.open("ab")
+            file = draft.open("a+b")
             self._lock(file)
             file.writelines(self._kept())
             file.flush()

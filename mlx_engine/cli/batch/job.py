@@ -1,25 +1,26 @@
-"""Reads a batch's JSONL input a line at a time, and turns a line into a request."""
+"""Turns a line of a batch into a request."""
 
+import contextlib
 import json
-import secrets
 import string
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from mlx_engine.errors import InvalidRequestError, one_line
+from mlx_engine.cli.batch.lines import Input, Line
+from mlx_engine.cli.flags import ConstraintFlags, SamplingFlags, check_raw
+from mlx_engine.errors import InvalidRequestError
 from mlx_engine.grammar.grammar import Grammar
-from mlx_engine.request import OPTION_NAMES
+from mlx_engine.request import OPTION_NAMES, check_option
+from mlx_engine.response.pending import Pending
 from mlx_engine.response.response import Response
+from mlx_engine.settings import Settings
 from mlx_engine.text import strict_json
 
 if TYPE_CHECKING:
     from mlx_engine.engine import Engine
 
-MAX_LINE = 16_000_000  # characters
-_MARK = secrets.token_hex(16)
 _CONSTRAINTS: dict[str, Any] = {
     "grammar": Grammar.gbnf,
     "schema": Grammar.json_schema,
@@ -39,42 +40,21 @@ _CHAT_OPTIONS = (
 OPTION_FIELDS = (*OPTION_NAMES, *_CHAT_OPTIONS, *_CONSTRAINTS)
 
 
+Work = Response | Pending[dict[str, float]]
+
+
 @dataclass(frozen=True)
-class Line:
-    number: int
-    fields: dict[str, Any]
-    problem: str | None = None
-    text: str = ""
-
-    def as_written(self, name: str) -> str:
-        """A field as JSON, with each number in the line's own digits. A float would turn 1.10 into 1.1."""
-        value = json.loads(self.text, parse_float=lambda number: _MARK + number + _MARK)[name]
-        return json.dumps(value, ensure_ascii=False).replace(f'"{_MARK}', "").replace(f'{_MARK}"', "")
-
-
-def read_lines(path: Path) -> Iterator[Line]:
-    # A bad byte is kept as a surrogate, so that it spoils only its own line.
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, text in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
-            if len(text) == MAX_LINE and not text.endswith("\n"):
-                while text and not text.endswith("\n"):
-                    text = file.readline(MAX_LINE)
-                yield Line(number, {}, f"It is over the limit of {MAX_LINE:,} characters.")
-            elif text.strip():
-                yield _parse(number, text)
-
-
-def _parse(number: int, text: str) -> Line:
-    try:
-        text.encode()
-        fields = strict_json.loads(text)
-    except UnicodeEncodeError:
-        return Line(number, {}, "It is not UTF-8. Save the file as UTF-8.")
-    except json.JSONDecodeError as error:
-        return Line(number, {}, f"It is not JSON ({error.msg} at column {error.colno}). Put one object on each line.")
-    except ValueError as error:
-        return Line(number, {}, f"It cannot be read whole ({one_line(error)}).")
-    return Line(number, fields, text=text) if isinstance(fields, dict) else Line(number, {}, "It is not a JSON object.")
+class Flags:
+    template: str | None
+    option_fields: list[str]
+    labels: list[str]
+    logprobs: int | None
+    system: str | None
+    raw: bool
+    adapter: str | None
+    loading: Settings
+    sampling: SamplingFlags
+    constraint: ConstraintFlags
 
 
 class Template:
@@ -109,7 +89,33 @@ class Job:
     options: dict[str, Any]
     folder: Path  # from which the paths of images start
 
-    def submit(self, engine: "Engine", line: Line) -> Response:
+    labels: list[str]  # to classify with, in place of replying
+    reads_cells: bool  # of a table, in which every value is text
+
+    @classmethod
+    def of(cls, flags: Flags, source: Input, folder: Path) -> Self:
+        options = flags.sampling.options() | flags.constraint.options()
+        if flags.logprobs is not None:
+            options["logprobs"] = check_option("logprobs", flags.logprobs)
+        check_raw(flags.raw, flags.system, options)
+        if flags.labels and (options or flags.raw or len(set(flags.labels) - {""}) < max(2, len(flags.labels))):
+            raise InvalidRequestError("Give two or more different --label, with no --raw, constraint or sampling flag.")
+        text = "{prompt}" if flags.template is None and source.is_table else flags.template
+        template, fields = None if text is None else Template(text), set(flags.option_fields)
+        if fields and (template is None or not fields <= set(OPTION_FIELDS)):
+            raise InvalidRequestError(
+                f"--option-field goes with --template, and takes one of {', '.join(OPTION_FIELDS)}."
+            )
+        if template and source.is_table and (missing := (template.names | fields) - set(source.columns)):
+            raise InvalidRequestError(
+                f'There is no column {min(missing)!r}. Name columns in a --template, such as "Summarise: {{text}}". '
+                f"There are: {', '.join(source.columns) or 'none'}."
+            )
+        return cls(
+            template, flags.option_fields, flags.system, flags.raw, options, folder, flags.labels, source.is_table
+        )
+
+    def submit(self, engine: "Engine", line: Line) -> Work:
         if line.problem:
             raise InvalidRequestError(line.problem)
         fields = self._own_fields(line)
@@ -122,6 +128,10 @@ class Job:
             options["grammar"] = _constraint(kind, json.dumps(fields[kind]))
         if len(fields.keys() & {"prompt", "messages"}) != 1:
             raise InvalidRequestError('It needs either "prompt" or "messages". For other fields, use --template.')
+        if self.labels and (unused := options.keys() - {"images", "adapter"}):
+            raise InvalidRequestError(f"{min(unused)} has no effect on the probabilities of labels. Leave it out.")
+        if self.labels:
+            return engine.queue.classify(self._messages(fields), self.labels, **options)
         needs_chat = [name for name in _CHAT_OPTIONS if name in options]
         if self.raw and needs_chat:
             raise InvalidRequestError(f"{needs_chat[0]} needs the chat template, which --raw leaves out.")
@@ -133,7 +143,7 @@ class Job:
 
     def images_of(self, line: Line) -> list[Any]:
         """Each a path or a data: URL."""
-        given = line.fields.get("images") if not self.template or "images" in self.option_fields else None
+        given = (self._options_among(line.fields) if self.template else line.fields).get("images")
         listed: list[Any] = given if isinstance(given, list) else [given] * bool(given)
         is_path = [
             isinstance(each, str) and not each.startswith(("data:", "~")) and "://" not in each for each in listed
@@ -162,6 +172,8 @@ class Job:
             names += [] if "tools" in self.template.names else ["tools", "tool_choice", "parallel_tool_calls"]
         if isinstance(fields.get("thinking"), bool) and "thinking" not in self.template.names:
             names.append("thinking")
+        if self.reads_cells:
+            return {name: _cell_value(name, fields[name]) for name in names if fields.get(name)}
         return {name: fields[name] for name in names if fields.get(name) is not None}
 
     def _own_fields(self, line: Line) -> dict[str, Any]:
@@ -181,6 +193,15 @@ class Job:
         if self.system and not isinstance(messages, list):
             raise InvalidRequestError('"messages" must be a list.')
         return [{"role": "system", "content": self.system}, *messages] if self.system else messages
+
+
+def _cell_value(name: str, cell: str) -> Any:
+    """A number, a list or an object is written as JSON. Spreadsheets write TRUE and FALSE."""
+    with contextlib.suppress(ValueError):
+        value = strict_json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
+        if name not in ("grammar", "regex") and (name != "stop" or isinstance(value, list)):
+            return value
+    return cell
 
 
 @lru_cache(maxsize=32)  # lines often repeat a constraint

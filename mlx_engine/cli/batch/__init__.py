@@ -1,0 +1,1 @@
+"""`mlx-engine batch`."""
