@@ -89,7 +89,9 @@ class ModelFiles:
         if not is_hub_id(repo := names.expanded(name)):
             raise ModelLoadError(f"{name!r} is neither a short name nor a Hub id.{names.suggestion(name, [])}")
         try:
-            HfApi().repo_info(repo, revision=revision)  # a download would fall back on the cache without a word
+            HfApi().repo_info(
+                repo, revision=revision or "main"
+            )  # a download would fall back on the cache without a word
         except Exception as error:
             raise ModelLoadError(_explain(error, repo, revision)) from error
         _snapshot(repo, revision, METADATA, lambda at: False)

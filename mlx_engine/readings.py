@@ -94,9 +94,9 @@ class Queue:
         self._intake.check_generates()
         conversation = Conversation(check_messages(messages, images))
         prompter = self._tokenizer.prompter_for(conversation)
-        if prompter.dialect.can_think or prompter.can_switch_thinking:
-            conversation = replace(conversation, thinking=False)
         prompt, rendered = self._intake.chat_prompt(conversation)
+        if rendered.reasoning == "begun" or prompter.can_switch_thinking:
+            prompt, rendered = self._intake.chat_prompt(replace(conversation, thinking=False))
         before, after = prompter.around_answer(rendered)
         ids, text, eos_ids = self._tokenizer.encode_aliased, rendered.text, self._intake.model.eos_ids
         if before:

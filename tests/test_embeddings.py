@@ -96,4 +96,7 @@ def test_the_command_gives_a_vector_for_each_line(tmp_path, cli):
     cli("embed", "-", "-m", model, "-o", tmp_path / "out.npy", stdin=text)
     for vectors in ([record["embedding"] for record in records], np.load(tmp_path / "out.npy")):
         np.testing.assert_allclose(vectors, expected, atol=1e-5)
+    (table := tmp_path / "in.csv").write_text('id,text\n1,"a\nb"\n')
+    assert "Name a --column" in cli("embed", table, "-m", model).stderr
+    assert json.loads(cli("embed", table, "--column", "text", "-m", model).stdout)["text"] == "a\nb"
     assert "Line 2 has 300 tokens" in cli("embed", "-", "-m", model, stdin="a\n" + "1" * 300).stderr

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -9,7 +10,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 import mlx_engine
-from mlx_engine import ModelLoadError, Tokenizer
+from mlx_engine import ModelLoadError, Tokenizer, names
 from mlx_engine.model.device import Device
 from tests import tiny
 from tests.llama2c_files import write_pair
@@ -97,8 +98,8 @@ def test_only_the_needed_files_are_fetched_and_a_cached_model_needs_no_network(h
 
 
 def test_an_unsupported_type_is_refused_before_its_weights_are_fetched(hub):
-    hub.files["config.json"] = b'{"model_type": "gpt2"}'
-    with pytest.raises(ModelLoadError, match="supported types"):
+    hub.files["config.json"] = b'{"model_type": "bert"}'
+    with pytest.raises(ModelLoadError, match="bert"):
         mlx_engine.load("acme/tiny")
     assert "model.safetensors" not in downloaded(hub)
 
@@ -149,3 +150,27 @@ def test_a_cache_that_another_tool_left_partial_is_completed(hub):
         hf_hub_download("acme/tiny", name)
     with mlx_engine.load("acme/tiny") as engine:
         assert 9 in engine.model.eos_ids
+
+
+def test_pull_says_the_size_and_updates_and_rm_asks_first(hub, cli, monkeypatch, caplog):
+    monkeypatch.setitem(names.SHORT_NAMES, "tiny:1m", "acme/tiny")
+    assert "acme/tiny is ready" in cli("pull", "tiny:1m").stderr
+    assert re.search(r"Downloading acme/tiny, which takes 4\d\d\.\d kB", caplog.text)
+    assert "was up to date" in cli("pull", "Tiny:1M").stderr
+    monkeypatch.setitem(globals(), "COMMIT", "b" * 40)
+    hub.files["generation_config.json"] = b'{"do_sample": true, "top_k": 7}'
+    assert "is updated" in cli("pull", "acme/tiny").stderr
+    hub.requests.clear()
+    monkeypatch.setenv("MLX_ENGINE_MODEL", "tiny:1m")
+    with mlx_engine.load() as engine:
+        assert (engine.model.name, engine.model.defaults["top_k"], hub.requests) == ("acme/tiny", 7, [])
+    assert "Did you mean acme/tiny?" in cli("pull", "acme/tinyy").stderr
+    assert ("Add --yes" in cli("rm", "tiny:1m").stderr, "acme/tiny" in cli("models").stdout) == (True, True)
+    assert (cli("rm", "tiny:1m", "--yes").returncode, cli("models").stdout) == (0, "")
+    assert "not in the Hub cache" in cli("rm", "tiny:1m", "--yes").stderr
+
+
+def test_pull_does_not_call_a_model_up_to_date_without_asking_the_hub(hub, cli, monkeypatch):
+    cli("pull", "acme/tiny")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert cli("pull", "acme/tiny").returncode == 1

@@ -90,6 +90,7 @@ def test_a_class_is_its_whole_label_and_the_end_of_the_turn(engine, checkpoint):
     ("name", "ending"),
     [
         ("qwen3", "</think>\n\nYes<|im_end|>"),
+        ("qwen3-coder", "<|im_start|>assistant\nYes<|im_end|>"),
         ("gpt-oss", "<|start|>assistant<|channel|>final<|message|>Yes<|return|>"),
         ("llama-3.1", "assistant<|end_header_id|>\n\nYes<|eot_id|>"),
     ],

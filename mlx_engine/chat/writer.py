@@ -41,7 +41,7 @@ class Writer:
         """True if the token completed a stop string."""
         self.token_count += 1
         pieces = self._pieces(self._text.push(token), self._tokenizer.id_to_token(token), final=False)
-        entry = (self._describe(logprobs),) if logprobs else None
+        entry = (TokenLogprob.of(logprobs, self._tokenizer.id_to_bytes),) if logprobs else None
         calls = tuple(pieces.calls), tuple(pieces.deltas)
         self._channel.send(Chunk(pieces.text, (token,), entry, pieces.reasoning, *calls))
         return bool(self.stop_string)
@@ -85,7 +85,3 @@ class Writer:
         tokens += self._tokenizer.encode_exactly(kept.decode(errors="ignore"))
         matcher = self._start.fork()
         return matcher.accept_prefix(tokens) == len(tokens) and matcher.is_satisfied
-
-    def _describe(self, logprobs: list[tuple[int, float]]) -> TokenLogprob:
-        chosen, *top = (TokenLogprob(token, self._tokenizer.id_to_bytes(token), value) for token, value in logprobs)
-        return TokenLogprob(chosen.token_id, chosen.bytes, chosen.logprob, tuple(top))

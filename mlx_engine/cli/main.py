@@ -171,6 +171,7 @@ def embed(
     *,
     source: Annotated[Path, Argument(metavar="FILE", help="One text on each line; - is standard input.")],
     output: Annotated[Path | None, Option("--output", "-o", help="A .npy file, in place of JSONL on stdout.")] = None,
+    column: Annotated[str | None, Option(help="If FILE is CSV or TSV: the column to embed.")] = None,
     prompt_name: Annotated[str | None, Option(help="One of the model's prompts, such as query or document.")] = None,
     dimensions: Annotated[int | None, Option(help="Keep only this many.")] = None,
     truncate: Annotated[bool, Option("--truncate", help="Cut a text that is too long, instead of failing.")] = False,
@@ -181,7 +182,9 @@ def embed(
     from mlx_engine.cli import texts
 
     with leading():
-        texts.embed(source, output, loading, adapter, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate)
+        texts.embed(
+            source, column, output, loading, adapter, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate
+        )
 
 
 @app.command(cls=StrictCommand)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from mlx_engine.cli.batch.lines import TABLES, Input
 from mlx_engine.cli.flags import load, with_adapter
 from mlx_engine.cli.live import LiveView
 from mlx_engine.cli.terminal import note
@@ -25,8 +26,7 @@ _WINDOW, _QUEUED = 2048, 64
 
 
 def score(source: Path, loading: Settings, adapter: str | None, window: int | None, as_json: bool) -> None:
-    text = sys.stdin.read() if str(source) == "-" else source.read_text("utf-8-sig")
-    if len(text) > _MOST_SCORED:
+    if len(text := _read(source)) > _MOST_SCORED:
         raise InvalidRequestError(f"The text has over {_MOST_SCORED:,} characters. Score it in parts.")
     with load(loading) as engine:
         options, longest = with_adapter(engine, adapter), engine.max_length
@@ -43,11 +43,12 @@ def score(source: Path, loading: Settings, adapter: str | None, window: int | No
     print(json.dumps(figures) if as_json else f"Perplexity {figures['perplexity']:.4f} over {count:,} tokens")
 
 
-def embed(source: Path, output: Path | None, loading: Settings, adapter: str | None, **options: Any) -> None:
+def embed(
+    source: Path, column: str | None, output: Path | None, loading: Settings, adapter: str | None, **options: Any
+) -> None:
     if output and (output.suffix != ".npy" or not output.parent.is_dir()):
         raise InvalidRequestError("--output is a .npy file, in a folder that exists. Without it, JSONL goes to stdout.")
-    text = sys.stdin.read() if str(source) == "-" else source.read_text("utf-8-sig")
-    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    lines = _texts_in(source, column)
     with load(loading) as engine:
         options |= with_adapter(engine, adapter)
         rows = [engine.embed([], **options)]
@@ -67,6 +68,24 @@ def embed(source: Path, output: Path | None, loading: Settings, adapter: str | N
     if output:
         np.save(output, np.concatenate(rows))
         note(f"{len(lines):,} rows in {output}, one for each line that is not blank.")
+
+
+def _read(source: Path) -> str:
+    return sys.stdin.read() if str(source) == "-" else source.read_text("utf-8-sig")
+
+
+def _texts_in(source: Path, column: str | None) -> dict[int, str]:
+    """By the numbers of their lines or rows."""
+    if source.suffix.lower() not in TABLES and column is None:
+        return {number: line for number, line in enumerate(_read(source).split("\n"), 1) if line.strip()}
+    if source.suffix.lower() not in TABLES:
+        raise InvalidRequestError("--column is for a file whose name ends in .csv or .tsv.")
+    table = Input(source, str(source))
+    if column is None or column not in table.columns:
+        raise InvalidRequestError(f"Name a --column. There are: {', '.join(table.columns)}.")
+    for line in (line for line in table if line.problem):
+        raise InvalidRequestError(f"Row {line.number}: {line.problem}")
+    return {line.number: line.fields[column] for line in table}
 
 
 def _in_order(queued: Iterable[Pending[T]], view: LiveView) -> Iterator[T]:

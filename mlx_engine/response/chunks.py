@@ -1,9 +1,11 @@
 """What a reply is made of."""
 
+import builtins
 import json
 import time
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
@@ -16,6 +18,12 @@ class TokenLogprob:
     bytes: bytes
     logprob: float
     top: tuple["TokenLogprob", ...] = ()
+
+    @classmethod
+    def of(cls, pairs: Sequence[tuple[int, float]], spell: Callable[[int], builtins.bytes]) -> Self:
+        """From the token's id and value, and then those of its alternatives."""
+        own, *top = (cls(token, spell(token), value) for token, value in pairs)
+        return replace(own, top=tuple(top))
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,4 +81,5 @@ class Outcome:
     usage: Usage
     timings: Timings
     stop_string: str | None = None
+    eos_logprob: TokenLogprob | None = None
     embedding: Any = None

@@ -119,6 +119,11 @@ class Response:
         return None if self._request.options.logprobs is None else entries
 
     @property
+    def eos_logprob(self) -> TokenLogprob | None:
+        """The entry for the EOS that ended the reply, if one did and `logprobs` were asked for."""
+        return self._outcome().eos_logprob
+
+    @property
     def parsed(self) -> Any:
         """The pydantic object or JSON value of a reply under a schema."""
         if self._answer is None:

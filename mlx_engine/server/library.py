@@ -1,6 +1,7 @@
 """The models that a server answers with: its own, and any in the local Hub cache, loaded when a request names one."""
 
 import asyncio
+import difflib
 import threading
 from collections import Counter, OrderedDict
 from concurrent.futures import ThreadPoolExecutor
@@ -66,6 +67,11 @@ class Library:
             return name
         if (name := names.expanded(name)) in self._own:
             return name
+        adapters = {each.lower(): each for each in self._adapters if each}
+        if not hub.is_hub_id(name) and (near := difflib.get_close_matches(name.lower()[:200], adapters, 1)):
+            raise ApiError(
+                404, f"There is no such adapter. Did you mean {adapters[near[0]]}?", "model_not_found", "model"
+            )
         if self._offer.is_pinned or not hub.is_hub_id(name):
             return self._embedder if embeds else self.default
         if name not in self._engines and not hub.cached(name):

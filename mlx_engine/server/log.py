@@ -63,5 +63,5 @@ class AccessLog:
                 parts = [scope["method"], scope["path"][:100], status, entry.model, entry.figures]
                 parts.append(f"{time.perf_counter() - started:.2f}s")
                 parts.append(entry.left_out and f"left out: {', '.join(entry.left_out[:10])}")
-                parts.append(_QUOTATION.sub("...", entry.reason)[:300])
+                parts.append(_QUOTATION.sub("...", entry.reason)[:400])
                 _log.info("%s", " ".join(ascii(str(part))[1:-1].replace("\\'", "'") for part in parts if part))

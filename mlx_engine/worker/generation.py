@@ -13,7 +13,7 @@ from mlx_engine.grammar.helper import Helper
 from mlx_engine.grammar.matcher import Mask, Matcher
 from mlx_engine.grammar.trial import Trial
 from mlx_engine.request import Request
-from mlx_engine.response.chunks import FinishReason, Outcome
+from mlx_engine.response.chunks import FinishReason, Outcome, TokenLogprob
 from mlx_engine.sample.penalties import Penalties
 from mlx_engine.sample.sampler import Draw, Pick
 from mlx_engine.speculate.guesser import Guesser
@@ -28,6 +28,7 @@ class Generation(Job):
     """What it adds to a sequence depends only on the tokens, never on the KV, so preemption cannot disturb it."""
 
     __slots__ = (
+        "_eos",
         "_eos_ids",
         "_first_token_at",
         "_form",
@@ -61,6 +62,7 @@ class Generation(Job):
         self._trial: Trial | None = None
         self._held: tuple[Pick, ...] = ()  # on trial
         self._guesser: Guesser | None = None
+        self._eos: TokenLogprob | None = None
         self._first_token_at: float | None = None
 
     @property
@@ -156,6 +158,7 @@ class Generation(Job):
         """Gives the reason if the reply ends here."""
         assert self._writer is not None
         if pick.token in self._eos_ids:
+            self._eos = TokenLogprob.of(pick.logprobs, self._tokenizer.id_to_bytes) if pick.logprobs else None
             return self._writer.close("stop")
         if self._penalties:
             self._penalties.count(pick.token)
@@ -183,4 +186,4 @@ class Generation(Job):
             self.channel.close(end)
         else:
             usage, timings = self._usage(writer.token_count if writer else 0), self._timings(self._first_token_at)
-            self.channel.close(Outcome(end, usage, timings, writer.stop_string if writer else None))
+            self.channel.close(Outcome(end, usage, timings, writer.stop_string if writer else None, self._eos))

@@ -56,8 +56,7 @@ class Scoring(Reading):
     def take(self, outputs: mx.array, span: Span, sampler: Sampler, head: PoolingHead | None) -> bool:
         start, end = span.end - span.outputs - self.first_output, span.end - self.first_output
         rows = sampler.score(outputs, self._targets[start:end], self.request.options.logprobs or 0)
-        entries = [[TokenLogprob(t, self._tokenizer.id_to_bytes(t), value) for t, value in row] for row in rows]
-        self._entries[start:] = [replace(own, top=tuple(top)) for own, *top in entries]
+        self._entries[start:] = [TokenLogprob.of(row, self._tokenizer.id_to_bytes) for row in rows]
         is_finite = all(math.isfinite(row[0][1]) for row in rows)
         if is_finite and end == len(self._targets):
             self.channel.send(Chunk("", tuple(self._targets), tuple(self._entries)))

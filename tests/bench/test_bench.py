@@ -1,7 +1,11 @@
 import json
 
+import pytest
+
 from mlx_engine.bench.results import Result, interleave
-from mlx_engine.bench.shapes import SHAPES
+from mlx_engine.bench.shapes import HOST_BOUND, HOST_BOUND_QWEN3_5, NARROW_QWEN3_5, SHAPES
+from mlx_engine.bench.suite import FULL
+from tests import seeing, tiny
 
 
 def test_a_score_is_the_median_of_paired_ratios():
@@ -34,3 +38,19 @@ def test_a_draft_model_is_measured_against_none_and_against_mlx_lms(cli, checkpo
     models = ("-m", checkpoint("llama3"), "--draft-model", checkpoint("llama3"))
     rows = json.loads(cli("bench", *models, "--only", "draft-model", "--repeats", 1, "--json").stdout)["rows"]
     assert [(row["at_least"], row["baseline"] > 0) for row in rows] == [(1.3, True), (1, True)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", FULL)
+def test_every_group_gives_rows(cli, tmp_path, monkeypatch, group):
+    model = tiny.write_checkpoint(tmp_path / "model", head_dim=64, max_position_embeddings=4608)
+    if group == "image":
+        pytest.importorskip("torch")
+        seeing.write(model := tmp_path / "seeing", "gemma3")
+    for shape in (HOST_BOUND, HOST_BOUND_QWEN3_5["text_config"], NARROW_QWEN3_5["text_config"]):
+        monkeypatch.setitem(shape, "num_hidden_layers", 4)
+    monkeypatch.setattr("mlx_engine.bench.families._SMALL_BORROWED", str(tiny.write_checkpoint(tmp_path / "b", "phi3")))
+    flags = ["--draft-model", model] * (group == "draft-model")
+    done = cli("bench", "-m", model, "--mask-tokenizer", model, *flags, "--only", group, "--repeats", 1, "--json")
+    rows = json.loads(done.stdout)["rows"]
+    assert rows and all(row["ours"] > 0 and row["score"] > 0 for row in rows)

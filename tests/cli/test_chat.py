@@ -1,4 +1,7 @@
 import json
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -103,3 +106,16 @@ def test_a_model_cannot_send_escape_codes(chat, engine):
 def test_saving_never_strips_a_loaded_file_of_what_a_chat_does_not_keep(chat):
     Path("chat.json").write_text(text := json.dumps([{"role": "user", "content": "a", "id": "m1"}]))
     assert (chat("/load chat.json", "/save chat.json").returncode, Path("chat.json").read_text()) == (1, text)
+
+
+def test_ctrl_c_during_imports_ends_at_once_with_no_traceback(checkpoint):
+    command = [sys.executable, "-X", "importtime", "-m", "mlx_engine", "chat", str(checkpoint())]
+
+    def as_in_a_terminal():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes, text=True, preexec_fn=as_in_a_terminal) as process:
+        next(line for line in process.stderr if "typer" in line)
+        process.send_signal(signal.SIGINT)
+        assert ("Traceback" in process.stderr.read(), process.wait()) == (False, -signal.SIGINT)

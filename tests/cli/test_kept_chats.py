@@ -3,14 +3,16 @@
 import json
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 from prompt_toolkit.document import Document
 
-from mlx_engine.cli.chat import run
+from mlx_engine.cli.chat import run, talk
 from mlx_engine.cli.chat.kept import KeptChat
 from mlx_engine.cli.chat.keyboard import CommandCompleter
+from mlx_engine.worker.loop import Worker
 from tests.scripted import script
 
 
@@ -18,18 +20,19 @@ from tests.scripted import script
 def chat(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def talk(flags, *lines):
+    def converse(flags, *lines):
         def typed(earlier):
-            talk.history = list(earlier)
+            converse.history = list(earlier)
             return lines
 
         with monkeypatch.context() as patch:
             patch.setattr(run, "typed_lines", typed)
+            patch.setattr(run.signal, "signal", lambda *arguments: None)
             patch.setattr(run, "sys", type(sys)("sys"))
             run.sys.stdin = type("Terminal", (), {"isatty": lambda: True})
             return cli("chat", *flags)
 
-    return talk
+    return converse
 
 
 def kept(number):
@@ -121,3 +124,26 @@ def test_tab_completes(tmp_path, monkeypatch, typed, offered):
     monkeypatch.chdir(tmp_path)
     Path("notes.txt").touch()
     assert [each.text for each in CommandCompleter().get_completions(Document(typed), None)] == offered
+
+
+def test_the_same_model_by_name_keeps_its_settings_and_another_says_what_it_drops(chat, checkpoint):
+    chat([checkpoint(), "--max-tokens", 1, "--context-length", 300], "One")
+    chat([checkpoint(), "--continue"], "Two")
+    assert kept(1)["setup"]["settings"]["context_length"] == 300
+    assert "Dropped with the old model: context_length" in chat([checkpoint("qwen3"), "--continue"]).stderr
+
+
+def test_an_attachment_outlasts_a_reply_that_was_stopped_before_it_began(chat, checkpoint, monkeypatch):
+    def interrupt(response):
+        monkeypatch.setattr(talk, "await_first_chunk", lambda response: None)
+        response.cancel()
+        response.wait()
+        go.set()
+        raise KeyboardInterrupt
+
+    go, usual = threading.Event(), Worker.step
+    monkeypatch.setattr(Worker, "step", lambda self: go.is_set() and usual(self))
+    monkeypatch.setattr(talk, "await_first_chunk", interrupt)
+    Path("a.txt").write_text("Notes")
+    chat([checkpoint(), "--max-tokens", 1], "/file a.txt", "One", "Two", "Three")
+    assert questions(1) == ["a.txt:\n```\nNotes\n```\n\nTwo", "Three"]

@@ -1,12 +1,12 @@
 import csv
 import json
 import math
-import os
 import re
 from pathlib import Path
 
 import pytest
 
+from mlx_engine.cli.batch.results import Results
 from tests import adapters
 from tests.scripted import script
 
@@ -59,12 +59,12 @@ def test_a_table_keeps_its_rows_and_gains_a_class_for_each(batch, engine, name, 
 
 
 def test_a_schemas_fields_become_columns_and_never_formulas(batch, engine, monkeypatch):
-    value = {"text": " =1+1", "n": -5, "@tags": ["a"], "none": None}
+    value = {"text": " =1+1", "n": -5.5, "@tags": ["a"], "none": None}
     script(monkeypatch, engine, json.dumps(value))
     Path("schema.json").write_text('{"type": "object"}')
     batch(write("in.csv", delimiter=";"), "out.csv", *TEMPLATE, "--schema", "schema.json")
     header, first, *_ = read("out.csv", delimiter=";")
-    assert (header[2:], first[2:]) == (["model_text", "n", "'@tags", "none"], ["' =1+1", "-5", '["a"]', ""])
+    assert (header[2:], first[2:]) == (["model_text", "n", "'@tags", "none"], ["' =1+1", "-5,5", '["a"]', ""])
     assert json.loads(Path("out.csv.jsonl").read_text().splitlines()[0])["parsed"] == value
 
 
@@ -76,10 +76,25 @@ def test_a_table_resumes_after_a_kill_and_an_edited_one_is_left_alone(batch):
     results.write_bytes(results.read_bytes()[:-30])
     assert "1 of 2 lines" in batch(*command).stderr
     assert [row[:3] for row in read("out.csv")] == [row[:3] for row in whole]
-    os.utime(write("out.csv", [["mine"]]), (2**32, 2**32))
-    assert "was changed after" in batch(*command).stderr
-    results.unlink()
-    assert ("not the table of a batch" in batch(*command).stderr, read("out.csv")) == (True, [["mine"]])
+    write("out.csv", [["mine"]])
+    assert ("has been changed since" in batch(*command).stderr, read("out.csv")) == (True, [["mine"]])
+
+
+def test_files_that_are_saved_during_a_run_neither_shift_answers_nor_are_lost(batch, monkeypatch):
+    usual, saved = Results.write, ["in.csv"]
+    monkeypatch.setattr(Results, "write", lambda *arguments: (write(saved[0], [["text"], ["new"]]), usual(*arguments)))
+    batch(write("in.csv"), "out.csv", *TEMPLATE, "--max-tokens", 1)
+    assert [row[:2] for row in read("out.csv")] == ROWS
+    saved[0] = "out.csv"
+    assert "changed since" in batch(write("in.csv"), "out.csv", *TEMPLATE, "--max-tokens", 2).stderr
+    assert read("out.csv") == [["text"], ["new"]]
+
+
+def test_quotes_in_plain_tsv_join_no_rows(batch):
+    cells = ['"Great phone', "bad", 'screen is 6"', '"Great" phone']
+    Path("in.tsv").write_text("id\ttext\n" + "".join(f"1\t{cell}\n" for cell in cells) + '2\t"a ""b"""\n')
+    batch("in.tsv", "out.csv", *TEMPLATE, "--max-tokens", 1)
+    assert [row[1] for row in read("out.csv")[1:]] == [*cells, 'a "b"']
 
 
 def test_a_bad_row_has_its_error_beside_it_and_a_cell_can_be_an_option(batch):

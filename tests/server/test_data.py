@@ -28,6 +28,13 @@ def test_echo_gives_the_prompts_log_probabilities(server, client, max_tokens):
     assert client.completions.create(prompt="1~3", echo=True, **ask).choices[0].text == f"1~3{more}"
 
 
+def test_echo_has_an_entry_for_the_generated_token_even_if_it_is_eos(client):
+    [choice] = client.completions.create(
+        model="m", prompt="1~", echo=True, logprobs=1, max_tokens=1, logit_bias={"1": 100}
+    ).choices
+    assert (choice.text, choice.logprobs.tokens) == ("1~", ["1", "~", "<eos>"])
+
+
 @pytest.mark.parametrize("body", [{"max_tokens": 0}, {"echo": True, "stream": True}, {"echo": True, "prompt": ""}])
 def test_what_echo_cannot_do_is_refused(server, body):
     assert call(server, "/v1/completions", {"prompt": "a", **body}).status == 400
@@ -60,7 +67,10 @@ def test_adapters_are_chosen_through_the_model(serve, checkpoint, tmp_path):
             for model, name in (("pirate", "a"), ("gpt-4o", "b"))
         }
         assert len(set(expected.values())) == 2
+        assert "Did you mean pirate" in call(server, "/tokenize", {"model": "Pirat", "content": "a"}).text
         assert "pirate" in call(server, "/v1/models").text
+        ask = {"prompt": "1~", "echo": True, "logprobs": 0, "max_tokens": 0}
+        assert '"text_offset":[0,0,1]' in call(server, "/v1/completions", ask).text
         for _ in range(2):
             for model, text in expected.items():
                 reply = json.loads(

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import json
+import re
 import secrets
 from collections import Counter
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ MAX_LINE = 16_000_000  # characters
 TABLES = {".csv": ",;\t", ".tsv": "\t", ".tab": "\t"}  # and their separators. Much of Europe saves CSV with semicolons.
 _MARK = secrets.token_hex(16)
 _LINES_TRIED = 20
+_QUOTED = re.compile('"(?:[^"]|"")*+"')
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ class Input:
         try:
             with self._open("strict") as file:
                 lines = (line for index, line in enumerate(file) if index or not _declares_separator(line))
-                for number, cells in enumerate(csv.reader(lines, delimiter=self.separator, strict=True), 1):
+                quoted = csv.reader(lines, delimiter=self.separator, strict=True)
+                for number, cells in enumerate(map(_plain_cells, lines) if self._is_plain else quoted, 1):
                     if has_begun := has_begun or any(map(str.strip, cells)):
                         yield number, cells
         except UnicodeDecodeError:
@@ -91,6 +94,15 @@ class Input:
             raise InvalidRequestError(
                 f"Row {number + 1} of {self._name} is malformed ({error}). Check its quotes."
             ) from None
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        """Many programs write TSV without quoting. Then each line is a row, whatever quotes it has."""
+        if self.separator != "\t":
+            return False
+        with self._open("replace") as file:
+            counts = {line.count("\t") for line in file if line.strip("\r\n")}
+        return len(counts) == 1 and counts != {0}
 
     def _open(self, errors: str) -> TextIO:
         return self._path.open(encoding="utf-8-sig", errors=errors, newline="" if self.is_table else None)
@@ -115,6 +127,11 @@ class Input:
                 f"{self._name} is not JSONL, and a table's name must end in .csv or .tsv. Line {first[0].number}: "
                 f"{first[0].problem}"
             )
+
+
+def _plain_cells(line: str) -> list[str]:
+    cells = line.rstrip("\r\n").split("\t")
+    return [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in cells]
 
 
 def _declares_separator(line: str) -> bool:

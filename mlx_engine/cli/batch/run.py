@@ -32,16 +32,14 @@ _ERRORS_SHOWN = 5
 
 def run(path: Path, output: Path, flags: Flags) -> None:
     with contextlib.ExitStack() as closing:
-        source = Input(_readable(path, closing), str(path))
-        job = Job.of(flags, source, path.parent)
-        table = Table(output) if output.suffix.lower() in TABLES else None
-        if any(
-            each.exists() and path.exists() and each.samefile(path)
-            for each in (output, table.results_path if table else output)
-        ):
+        is_table = output.suffix.lower() in TABLES
+        results_path = output.with_name(f"{output.name}.jsonl") if is_table else output
+        if any(each.exists() and path.exists() and each.samefile(path) for each in (output, results_path)):
             raise InvalidRequestError("The output would overwrite the input. Choose another output file.")
+        source = Input(_readable(path, closing, is_table), str(path))
+        job, table = Job.of(flags, source, path.parent), Table(output) if is_table else None
         unused = sorted({name for line in source for name in job.data_named_as_options(line)})
-        results = closing.enter_context(contextlib.closing(Results(table.results_path if table else output)))
+        results = closing.enter_context(contextlib.closing(Results(results_path)))
         identity = Identity.of(job, flags)
         total, failures = results.resume(source, identity), 0
         if unused:
@@ -74,16 +72,16 @@ def run(path: Path, output: Path, flags: Flags) -> None:
         raise typer.Exit(1)
 
 
-def _readable(path: Path, closing: contextlib.ExitStack) -> Path:
-    """The input is read more than once, so a pipe is copied to a file."""
-    if str(path) != "-":
-        if not path.is_file():
-            raise InvalidRequestError(f"{path} is not a file. Give JSONL, CSV or TSV, or - for standard input.")
+def _readable(path: Path, closing: contextlib.ExitStack, is_read_at_the_end: bool) -> Path:
+    """The input is read more than once. So a pipe is copied, and so is a file that might be saved again by then."""
+    if (is_file := str(path) != "-") and not path.is_file():
+        raise InvalidRequestError(f"{path} is not a file. Give JSONL, CSV or TSV, or - for standard input.")
+    if is_file and not is_read_at_the_end:
         return path
     catch_interrupts()
     copy = Path(closing.enter_context(tempfile.TemporaryDirectory()), "input")
     with copy.open("wb") as file:
-        shutil.copyfileobj(sys.stdin.buffer, file)
+        shutil.copyfileobj(closing.enter_context(path.open("rb")) if is_file else sys.stdin.buffer, file)
     return copy
 
 

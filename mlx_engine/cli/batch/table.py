@@ -1,8 +1,8 @@
 """Writes a batch's input as a table, with its results as new columns."""
 
 import csv
+import hashlib
 import json
-import os
 import re
 import shutil
 import tempfile
@@ -17,18 +17,15 @@ from mlx_engine.errors import InvalidRequestError
 
 # Some spreadsheets trim a cell, or take full-width signs for these.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
-_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?")
 
 
 class Table:
-    """The results are kept beside it as JSONL, which is what survives a kill and is resumed from."""
+    """It is made from the results that are kept as JSONL, and replaces only a table that a batch wrote."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self.results_path = path.resolve(), path.with_name(f"{path.name}.jsonl")
-        if path.exists() and not self.results_path.exists() and (path.stat().st_size or not path.is_file()):
-            raise InvalidRequestError(f"{path} exists, and is not the table of a batch. Choose another output file.")
-        if path.exists() and path.stat().st_size and path.stat().st_mtime > self.results_path.stat().st_mtime:
-            raise InvalidRequestError(f"{path} was changed after the batch wrote it. Move it away, and run again.")
+        self._path, self._hashes = path.resolve(), path.with_name(f".{path.name}.sha256")
+        self._check_is_ours()
 
     def write(self, source: Input, results: Results) -> None:
         places: dict[int, int] = {}
@@ -53,12 +50,27 @@ class Table:
                 writer.writerow(header)
                 for number, own in rows:
                     cells = _cells(results.record_at(places[number])) if number in places else {}
-                    answers = [_inert(_as_text(cells.get(column))) for column in new]
+                    answers = [_inert(_as_text(cells.get(column), separator)) for column in new]
                     writer.writerow([*(own + [""] * width)[:width], *answers, *own[width:]])
-            shutil.copymode(self.results_path, draft)
-            written = self.results_path.stat().st_mtime_ns
-            os.utime(draft, ns=(written, written))  # so that a later time means somebody's edit
+            self._hashes.write_text(f"{self._check_is_ours()} {_hash(draft)}")  # both, in case of a kill just here
+            if self._path.exists():
+                shutil.copymode(self._path, draft)
             draft.replace(self._path)
+
+    def _check_is_ours(self) -> str:
+        """Gives its hash, if it has any content."""
+        if not self._path.exists() or (self._path.is_file() and not self._path.stat().st_size):
+            return ""
+        if self._path.is_file() and self._hashes.exists() and (found := _hash(self._path)) in self._hashes.read_text():
+            return found
+        raise InvalidRequestError(
+            f"{self._path} was not written by a batch, or has been changed since. Move it away, and run again."
+        )
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _rows(source: Input) -> Iterator[tuple[int, list[str]]]:
@@ -86,7 +98,9 @@ def _cells(record: Record) -> dict[tuple[bool, str], Any]:
     return {(bool(index), name): value for index, group in enumerate(groups) for name, value in group.items()}
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: Any, separator: str) -> str:
+    if isinstance(value, float) and separator == ";":  # such a spreadsheet would read 0.125 as 125
+        return json.dumps(value).replace(".", ",")
     return value or "" if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
 
 

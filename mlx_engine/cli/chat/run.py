@@ -1,6 +1,7 @@
 """Reads turns and commands, from a terminal or a pipe, and keeps a terminal's conversation."""
 
 import contextlib
+import signal
 import sys
 
 import typer
@@ -38,18 +39,23 @@ def _read_pipe(talk: Talk) -> None:
 
 
 def _converse(talk: Talk, kept: KeptChat | None) -> None:
+    for number in (signal.SIGHUP, signal.SIGTERM):  # a terminal that is closed in mid-reply
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     for line in typed_lines(earlier_inputs() if kept else ()):
         conversation = talk.conversation
         try:
             _handle(talk, line)
         except KeyboardInterrupt:
-            talk.remark("Stopped.")
+            talk.remark(
+                "Stopped." + " What you attached goes with your next message." * bool(talk.texts or talk.images)
+            )
+        finally:
+            if kept and not talk.has_left:
+                kept = kept if talk.conversation is conversation else KeptChat()
+                kept.inputs += [line] * bool(line.strip())
+                _keep(talk, kept)
         if talk.has_left:
             break
-        if kept:
-            kept = kept if talk.conversation is conversation else KeptChat()
-            kept.inputs += [line] * bool(line.strip())
-            _keep(talk, kept)
     if kept and kept.path and kept.messages == talk.conversation.messages:
         talk.remark(f"Kept as chat {kept.path.stem}. `mlx-engine chat --continue` resumes it.")
 

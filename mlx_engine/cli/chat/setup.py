@@ -5,7 +5,9 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
+from mlx_engine import names
 from mlx_engine.cli.flags import ConstraintFlags
+from mlx_engine.cli.terminal import note
 from mlx_engine.errors import InvalidRequestError, one_line
 from mlx_engine.settings import Settings
 
@@ -38,7 +40,11 @@ class Setup:
             old = type(self)(Settings(**kept["settings"]), kept["adapter"], dict(kept["options"]), constraint)
         except (LookupError, TypeError, AttributeError) as error:
             raise InvalidRequestError(f"This chat's options are damaged ({one_line(error)}). /load its file.") from None
-        old = old.for_another(self.settings.model) if self.settings.model else old
+        for path in files.values() if self.constraint == ConstraintFlags() else ():
+            if not path.exists():
+                raise InvalidRequestError(f"This chat's constraint, {path}, has gone. Give its new place as a flag.")
+        if self.settings.model:
+            old = old.for_another(self.settings.model)
         return type(self)(
             replace(old.settings, **_given(self.settings)),
             self.adapter or old.adapter,
@@ -48,6 +54,11 @@ class Setup:
 
     def for_another(self, model: Any) -> Self:
         """Without what means something only to its own model."""
+        if _whole(names.expanded(str(model))) == _whole(self.settings.model):
+            return self
+        own = _given(self.settings).keys() - _given(self.settings.for_another(model)).keys()
+        if dropped := own | ({"logit_bias"} & self.options.keys()) | ({"adapter"} if self.adapter else set()):
+            note(f"Dropped with the old model: {', '.join(sorted(dropped))}.")
         options = {name: value for name, value in self.options.items() if name != "logit_bias"}
         return replace(self, settings=self.settings.for_another(model), adapter=None, options=options)
 

@@ -14,7 +14,7 @@ from mlx_engine.cli.display import answer_pieces, await_first_chunk, show_markdo
 from mlx_engine.cli.flags import ConstraintFlags, load, with_adapter
 from mlx_engine.cli.generate import check_constraint_met
 from mlx_engine.cli.terminal import note, printable
-from mlx_engine.errors import ContextLengthError
+from mlx_engine.errors import ContextLengthError, EngineError
 from mlx_engine.response.response import Response
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ class Talk:
         # For the next message.
         self.images: list[Path] = []
         self.texts: list[str] = []
+        self._with_attachments: list[Message] = []  # the request that has them
 
     def switch(self, model: str) -> None:
         """The old model is freed first, since both may not fit. It is loaded again if the new one fails."""
@@ -58,9 +59,12 @@ class Talk:
         self.engine.close()
 
     def ask(self, text: str) -> None:
-        turns = self.conversation.with_question("\n\n".join([*self.texts, text]), self.images)
-        self.images, self.texts = [], []
-        self.reply(turns)
+        turns = self._with_attachments = self.conversation.with_question("\n\n".join([*self.texts, text]), self.images)
+        try:
+            self.reply(turns)
+        except EngineError:  # they may be why it failed. After Ctrl-C they stay, until there is a reply.
+            self.images, self.texts = [], []
+            raise
 
     def remark(self, text: str) -> None:
         if self._is_styled:
@@ -69,7 +73,7 @@ class Talk:
             note(text)
 
     def reply(self, turns: list[Message]) -> None:
-        self.unanswered = turns
+        is_attached, self.unanswered = turns is self._with_attachments, turns
         messages, dropped = self.conversation.fit(turns, self._fits)
         response = self.engine.chat(messages, **self._bound, **self.setup.options)
         if dropped:
@@ -82,6 +86,8 @@ class Talk:
             response.cancel()
             if response.text or response.finish_reason != "cancelled":
                 self.conversation.commit(turns, response.text, dropped)
+                if is_attached:
+                    self.images, self.texts = [], []
                 self.unanswered = []
         check_constraint_met(response)
         if response.finish_reason == "length":

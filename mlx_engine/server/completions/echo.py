@@ -19,6 +19,7 @@ class Echo:
     text: str
     ids: list[int]
     first: TokenLogprob | None  # nothing predicts it, so its value is never shown
+    added: str = ""  # a BOS that is among the ids but not in the text
     scoring: Response | None = None
     reply: Response | None = None
 
@@ -30,6 +31,8 @@ class Echo:
         ids = engine.encode_prompt(prompt)
         first = None if top is None else TokenLogprob(ids[0], tokenizer.id_to_bytes(ids[0]), 0.0)
         echo = cls(prompt if isinstance(prompt, str) else tokenizer.decode(ids), ids, first)
+        if ids[0] == tokenizer.bos_id and not echo.text.startswith(bos := tokenizer.decode(ids[:1])):
+            echo.added = bos
         if top is not None and ids[1:]:
             [echo.scoring] = engine.queue.score(ids[:1], [ids[1:]], logprobs=top, adapter=options["adapter"]).responses
         if options["max_tokens"] != 0:
@@ -42,7 +45,8 @@ class Echo:
 
     @property
     def logprobs(self) -> Sequence[TokenLogprob] | None:
-        later = (entry for each in self.responses for entry in each.logprobs or ())
+        """With any EOS, since lm-eval takes the last entry for the generated token's and drops it."""
+        later = (entry for each in self.responses for entry in (*(each.logprobs or ()), each.eos_logprob) if entry)
         return [self.first, *later] if self.first else None
 
 
@@ -54,7 +58,9 @@ class EchoShapes(CompletionShapes):
     def whole(self, responses: Sequence[Response]) -> Json:
         choices = []
         for index, echo in enumerate(self._echoes):
+            self._offsets[index] = -len(echo.added)
             if logprobs := self._logprobs(index, echo.logprobs):
+                logprobs["text_offset"][0] = 0
                 logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
             text, reason = (echo.reply.text, echo.reply.finish_reason) if echo.reply else ("", "length")
             choices.append({"index": index, "text": echo.text + text, "logprobs": logprobs, "finish_reason": reason})
