@@ -48,3 +48,12 @@ def test_gemma_names_a_colour_and_reuses_the_image():
         asked = {"images": [Image.new("RGB", (640, 480), "red")], "temperature": 0, "max_tokens": 20}
         assert "red" in engine.chat("What colour is this? One word.", **asked).text.lower()
         assert engine.chat("Is it bright?", **asked).usage.cached_tokens > 256
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_a_prefix_comes_back_from_the_disk(real, tmp_path, bits):
+    question = "The sea was calm and the boats lay still. " * 120 + "The code is 42. What is the code?"
+    for is_restart in (False, True):
+        with mlx_engine.load(real.model.name, cache_dir=tmp_path, kv_bits=bits) as engine:
+            response = engine.chat(question, temperature=0, max_tokens=20)
+            assert ("42" in response.text, response.usage.cached_tokens > 1000) == (True, is_restart)

@@ -104,7 +104,7 @@ class Library:
             self._users[name := self.base_of(name)] += 1
         try:
             engine = self._engines.get(name) or self._load(name)
-            while self._is_cramped(engine) and self._unload_one():
+            while self._is_cramped(engine) and self._unload_one(spares_embedders=True):
                 pass
         except BaseException:
             self.release(name)
@@ -128,9 +128,9 @@ class Library:
             engine.close()
 
     def _is_cramped(self, engine: Engine) -> bool:
-        """A kv_budget is granted whole at load, so nothing would raise it."""
+        """A kv_budget is granted whole at load, so nothing would raise it. Texts to embed are seldom long."""
         is_short = engine.max_length < min(engine.model.context_length, _ROOM_TO_WORK)
-        return is_short and not self._offer.settings.kv_budget
+        return is_short and not (self._offer.settings.kv_budget or engine.model.dimensions)
 
     def _load(self, name: str) -> Engine:
         with self._loading:
@@ -173,12 +173,17 @@ class Library:
             raise ApiError(503, "This model does not fit beside the ones that are in use. Try again shortly.")
         raise ApiError(400, str(error), param="model")
 
-    def _unload_one(self) -> bool:
-        if all(self._users[name] for name in list(self._engines)):
+    def _unload_one(self, spares_embedders: bool = False) -> bool:
+        def idle() -> str | None:
+            engines = list(self._engines.items())
+            chosen = (name for name, engine in engines if not (spares_embedders and engine.model.dimensions))
+            return next((name for name in chosen if not self._users[name]), None)
+
+        if idle() is None:
             return False  # without waiting for a load
         with self._loading:  # so that no load sees an engine that is off the list but still holds its memory
             with self._lock:
-                if (name := next((name for name in self._engines if not self._users[name]), None)) is None:
+                if (name := idle()) is None:
                     return False
                 engine = self._engines.pop(name)
                 self.retired.update({key: n for key, n in asdict(engine.stats()).items() if isinstance(n, int)})

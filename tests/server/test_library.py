@@ -6,7 +6,7 @@ from huggingface_hub import constants
 
 from mlx_engine.model.device import Device
 from mlx_engine.worker.ledger import Ledger
-from tests import tiny
+from tests import embedders, tiny
 from tests.server.http import HELLO, call
 
 
@@ -84,3 +84,11 @@ def test_a_kv_budget_unloads_nothing_and_a_reload_downloads_nothing(serve, cache
         ask(server, "test/a"), ask(server, "default")
         assert len(server.library.stats()) == 2
         assert not server.library._own[server.library.default].model.from_hub
+
+
+def test_a_chat_model_and_an_embedding_model_do_not_unload_each_other(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(Device, "detect", lambda: Device("room for two", False, 1_450_000))
+    chat = tiny.write_checkpoint(tmp_path / "chat", max_position_embeddings=9000)
+    with serve(model=chat, embedder=str(embedders.write(tmp_path / "embedder", "qwen3"))) as server:
+        assert call(server, "/v1/embeddings", {"input": "a"}).status == 200
+        assert (ask(server, ""), len(server.library.stats()), server.engine.max_length < 9000) == (str(chat), 2, True)

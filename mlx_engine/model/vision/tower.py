@@ -54,9 +54,6 @@ class Tower(ABC):
     def encode(self, pixels: mx.array) -> Steps:
         """From [height, width, 3] in float32 to [tokens, the decoder's width]."""
 
-    def has(self, name: str) -> bool:
-        return name in self._weights
-
     def get(self, name: str) -> mx.array:
         if name not in self._weights:
             raise ModelLoadError(f"The vision tower of {self._name} lacks {name}. Download the model again.")
