@@ -30,8 +30,9 @@ def chart(report):
     title = f"Times as fast as mlx-lm, on the {machine['back end']} ({machine['chip']}). Orange rows miss their target."
     parts = [f'<text x="12" y="{ROW + 2}" font-weight="bold">{escape(title)}</text>']
     for index, row in enumerate(rows, 2):
+        name = row["name"].replace("-Instruct", "")
         y, width, colour = ROW * index + 6, row["score"] * scale, "#d9822b" if row["met"] is False else "#3572a5"
-        parts.append(f'<text x="{left - 8}" y="{y}" text-anchor="end">{escape(row["name"])}</text>')
+        parts.append(f'<text x="{left - 8}" y="{y}" text-anchor="end">{escape(name)}</text>')
         parts.append(f'<rect x="{left}" y="{y - 12}" width="{width:.0f}" height="14" fill="{colour}"/>')
         parts.append(f'<text x="{left + max(width, scale) + 6:.0f}" y="{y}">{row["score"]:.2f}</text>')
     parts.append(f'<path d="M{left + scale:.0f} {ROW + 10}v{ROW * len(rows) + 2}" stroke="#222" stroke-dasharray="3"/>')
