@@ -103,7 +103,7 @@ def test_a_broken_template_is_the_models_fault(tmp_path):
         (["a"], r"messages\[0\] must have a role"),
         ([{"role": "<end_of_turn>", "content": "a"}], "role"),
         ([{"role": "user"}], "content"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "not images"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "not None"),
         ([{"role": "user", "content": "a", "images": ["a.png"]}], "'images'"),
         ([{"role": "user", "content": "a"}] * 10_001, "limit of 10,000"),
         ([{"role": "system", "content": "a"}], "before a user message"),

@@ -62,8 +62,8 @@ def test_a_reported_request_gives_what_it_expects(cases, serve, engines, real_te
     engine = engines("plain") if case["template"] == "any" else real_template_engine(case["template"])
     script(monkeypatch, engine, case.get("model_writes") or SAYS.get(name, "Fine."))
     with serve(model=engine.model.name) as server:
-        prompts, submit = [], server.engine._submit
-        server.engine._submit = lambda prompt, *rest: prompts.append(prompt.ids) or submit(prompt, *rest)
+        prompts, submit = [], server.engine._generate
+        server.engine._generate = lambda prompt, *rest: prompts.append(prompt.ids) or submit(prompt, *rest)
         # The tiny vocabulary takes more tokens for a text than a real one does.
         reply = call(server, "/v1/chat/completions", {**case["body"], "max_tokens": 200})
     assert reply.status == 200, reply.text

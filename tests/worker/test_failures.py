@@ -38,7 +38,7 @@ def run(request, checkpoint, engine):
 def test_a_pass_that_throws_fails_only_the_request_that_makes_it_throw(run, monkeypatch, length):
     forward = Decoder.forward
 
-    def throw_on_poison(self, tokens, spans):
+    def throw_on_poison(self, tokens, spans, images):
         return 1 / 0 if POISON in tokens.tolist() else forward(self, tokens, spans)
 
     monkeypatch.setattr(Decoder, "forward", throw_on_poison)
@@ -63,7 +63,7 @@ def test_requests_that_fail_whenever_they_share_a_pass_get_the_error_in_the_end(
     engine, worker = load_stepped(checkpoint())
     del worker._recover
     forward = Decoder.forward
-    monkeypatch.setattr(Decoder, "forward", lambda self, t, spans: 1 / 0 if spans[1:] else forward(self, t, spans))
+    monkeypatch.setattr(Decoder, "forward", lambda self, t, spans, _: 1 / 0 if spans[1:] else forward(self, t, spans))
     responses = [engine.complete(prompt, **OPTIONS) for prompt in PROMPTS]
     run_to_idle(worker)
     for response in responses:

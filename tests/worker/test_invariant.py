@@ -18,8 +18,8 @@ from tests import tiny
 from tests.stepping import check_accounting, load_stepped, restart, run_to_idle
 
 # One of each kind of layer and state.
-FAMILIES = ["llama", "mistral", "gemma2", "gemma3_text", "gemma4_text", "gemma4_moe", "qwen3", "ministral3", "qwen3_5"]
-FAMILIES += ["deepseek_v3", "gpt_oss", "llama4", "lfm2", "mamba"]
+FAMILIES = ["llama", "gemma2", "gemma3_text", "gemma4_text", "qwen3_5", "gpt_oss"]
+RARER = ["mistral", "gemma4_moe", "qwen3", "ministral3", "deepseek_v3", "llama4", "lfm2", "mamba"]
 OPTIONS = [
     {"temperature": 0},
     {"temperature": 1.0},
@@ -84,7 +84,7 @@ def models(checkpoint):
 
 
 @pytest.mark.usefixtures("small_blocks", "cheap_drafts")
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *(pytest.param(name, marks=pytest.mark.slow) for name in RARER)])
 @settings(max_examples=16)
 @given(
     plans=st.lists(requests(), min_size=3, max_size=7),

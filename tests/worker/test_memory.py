@@ -104,6 +104,7 @@ def test_a_finished_token_never_waits_for_the_next_chunk_of_a_prompt(checkpoint,
     assert (was_done, reading.done) == ([True], False)
 
 
+@pytest.mark.slow
 def test_a_queued_request_costs_little_more_than_its_tokens(checkpoint):
     engine, worker = load_stepped(checkpoint())
     options = {"grammar": mlx_engine.Grammar.choice(["a"]), "repetition_penalty": 1.1}
