@@ -2,12 +2,14 @@
 
 import copy
 
+import pytest
+
 from mlx_engine.bench.synthetic import write_byte_tokenizer
 from tests import tiny
 
 
 def save(folder, settings, **saving):
-    import torch
+    torch = pytest.importorskip("torch")
     import transformers
 
     settings = copy.deepcopy(settings)

@@ -98,11 +98,14 @@ class DecoderWeights(Weights):
                 f"The heads of {self.checkpoint.files.name} have {sizes[0]} channels, and KV is quantised in groups "
                 "of 32. Leave kv_bits out."
             )
-        return replace(self, kv_bits=bits)
+        return self._with(kv_bits=bits)
 
     def with_layers(self, layers: list[Tree], implicit_inputs: list[mx.array]) -> Self:
         tree = self.tree | {"model": self.tree["model"] | {"layers": layers}}
-        changed = replace(self, tree=tree, implicit_inputs=implicit_inputs)
+        return self._with(tree=tree, implicit_inputs=implicit_inputs)
+
+    def _with(self, **changes: Any) -> Self:
+        changed = replace(self, **changes)
         vars(changed)["shapes"] = self.shapes  # they cannot be read from joined projections
         return changed
 

@@ -67,7 +67,7 @@ def metric(server, name):
     [("gemma3_text", tiny.FOUR_BITS), slow("gemma3_text", None), slow("llama", tiny.FOUR_BITS), slow("llama", None)],
 )
 def test_two_ranks_serve_the_replies_that_one_process_gives(tmp_path, family, quantization):
-    folder = tiny.write_checkpoint(tmp_path / "model", family, quantization=quantization)
+    folder = tiny.write_checkpoint(tmp_path / "model", family, quantization=quantization, head_dim=32)
     prompts = [tiny.random_ids(97) + tiny.random_ids(3, seed) for seed in range(3)]
     grammar = 'root ::= "0123456789" [a-z]{5} " and ABCDEFG"'
     with mlx_engine.load(folder) as engine:
@@ -126,7 +126,8 @@ def test_an_image_is_read_under_two_ranks(tmp_path, bits):
     seeing.noise(40, 30).save(image := tmp_path / "noise.png")
     flags = ["--image", image, "-m", tmp_path, "--max-tokens", 9, "--json", *["--kv-bits", bits] * bool(bits)]
     with ranks(tmp_path, "generate", "Hi", *flags) as both:
-        printed, _ = both[0].communicate("", 60)
+        printed, errors = both[0].communicate("", 60)
+    assert printed, errors
     with mlx_engine.load(tmp_path, kv_bits=bits) as engine:
         assert json.loads(printed)["token_ids"] == engine.chat("Hi", images=[image], max_tokens=9).token_ids
 
