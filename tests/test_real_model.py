@@ -25,6 +25,7 @@ def test_full_precision_ids_equal_mlx_lms(smol_folder):
     assert_greedy_ids_equal_mlx_lms(smol_folder, ["Why is the sky blue? Because", "def fibonacci(n):"], 16)
 
 
+@pytest.mark.slow
 def test_four_bit_ids_equal_mlx_lms(smol_folder, tmp_path):
     convert(str(smol_folder), str(tmp_path / "4-bit"), quantize=True, q_bits=4)
     assert_greedy_ids_equal_mlx_lms(tmp_path / "4-bit", ["Once upon a time"], 12)
@@ -60,6 +61,7 @@ def test_a_mask_leaves_a_real_models_valid_answers_alone(smol):
     assert [response.text for response in responses] == [expected for *_, expected in cases]
 
 
+@pytest.mark.slow
 def test_nothing_of_the_tool_instructions_leaks_into_a_call(smol):
     person = tool("record_person", {"name": {"type": "string"}, "age": {"type": "integer"}}, required=["name", "age"])
     response = smol.chat("Bob is 31", tools=[person], tool_choice="required", parallel_tool_calls=False)

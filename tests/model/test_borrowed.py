@@ -51,6 +51,7 @@ def test_state_that_cannot_rewind_survives_slow_masks_and_tokens_taken_back(chec
 
 
 @pytest.mark.parametrize("family", ["mamba", "lfm2", "gpt_oss", "llama4", "qwen3_5"])
+@pytest.mark.slow
 def test_snapshots_hold_no_more_memory_than_is_counted(checkpoint, family):
     engine, worker = load_stepped(checkpoint(family))
     gc.collect()

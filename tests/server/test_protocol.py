@@ -260,6 +260,7 @@ def test_the_load_benchmark_counts_tokens_and_failures(serve, cli, monkeypatch):
     "path", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/tokenize", "/detokenize"]
 )
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
+@pytest.mark.slow
 def test_schemathesis_finds_no_500(serve, path, mode):
     with serve(context_length=48) as fresh:
         operation = schemathesis.openapi.from_url(f"{fresh.url}/openapi.json")[path]["POST"]

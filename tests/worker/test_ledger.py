@@ -21,7 +21,7 @@ def small_device(monkeypatch, request):
 
 
 @pytest.mark.usefixtures("small_blocks")
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
 def test_two_engines_finish_all_their_work_and_never_overrun_together(checkpoint, engine, seed):
     pair, rng = [load_stepped(checkpoint(), chunk=64) for _ in range(2)], random.Random(seed)
     options = {"max_tokens": 60, "logit_bias": NO_EOS}

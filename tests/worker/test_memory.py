@@ -20,6 +20,7 @@ POSITION_BYTES = 512  # of the tiny Llama
 
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.slow
 def test_200_requests_in_room_for_three_get_the_ids_that_they_get_alone(checkpoint, family):
     def start(engine, n):
         prompt = tiny.random_ids(3 + n % 5, seed=n % 25)
@@ -62,6 +63,7 @@ def test_peak_memory_stays_within_weights_budget_and_scratch(tmp_path, monkeypat
     assert mx.get_peak_memory() - before <= stats.weight_bytes + stats.kv_budget + stats.scratch_bytes
 
 
+@pytest.mark.slow
 def test_memory_and_graph_size_stay_flat_over_5000_steps(tmp_path):
     folder = tiny.write_checkpoint(tmp_path, "mistral", max_position_embeddings=8192, num_hidden_layers=1)
     engine, worker = load_stepped(folder, speculate=False)
