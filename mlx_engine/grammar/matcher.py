@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from mlx_engine.errors import GrammarError, LossyEncodingError, one_line
 from mlx_engine.grammar.lark import Lark, TokenReference, contested
 from mlx_engine.text.tokenizer import TextTokenizer
+from mlx_engine.text.vocabulary import THINK_TAGS
 
 Mask = NDArray[np.bool_]  # true for each token that may come next
 
@@ -59,12 +60,16 @@ class TokenTable:
         eos_ids: Collection[int],
         encode: Callable[[str], list[int]],
         find: Callable[[str], int | None],
+        marker_ids: Collection[int] = (),
     ) -> None:
+        """`marker_ids` are the control tokens that a model may also mean as text."""
         self.rows = len(table)
         self.eos_ids = [token for token in eos_ids if 0 <= token < self.rows]
         self.bytes, self.encode = table, encode
         self.unwritten = [row for row, data in enumerate(table) if not data]
         self._control_ids, self._find = control_ids, find
+        markers = (row for row in marker_ids if row < self.rows and table[row] and row not in eos_ids)
+        self.spellings = {row: ids for row in markers if (ids := encode(table[row].decode()))}
         # 0xFF is llguidance's mark for a control token, and is never part of UTF-8.
         tokens = [b"" if data.startswith(b"\xff") else data for data in table]
         # It gets an EOS of its own, past the model's rows. `Matcher.mask` allows the real ones.
@@ -94,7 +99,7 @@ class TokenTable:
         table = vocabulary.bytes[:rows] + [b""] * (rows - len(vocabulary))
         for token in suppressed:
             table[token] = b""
-        return cls(table, vocabulary.control_ids, eos_ids, encode, vocabulary.ids.get)
+        return cls(table, vocabulary.control_ids, eos_ids, encode, vocabulary.ids.get, vocabulary.marker_ids)
 
     @classmethod
     @lru_cache(maxsize=8)
@@ -109,6 +114,12 @@ class TokenTable:
         """The tokens with which a fraction or an exponent starts."""
         starts = re.compile(rb"\.[0-9]*|[eE][+-]?[0-9]*").fullmatch
         return [row for row, data in enumerate(self.bytes) if starts(data)]
+
+    def markers_within(self, mask: Mask) -> list[int]:
+        """Those whose characters could start here. In reasoning there are none: a call there should end it first."""
+        if (end := self._find(THINK_TAGS[1])) in self.spellings and mask[end]:
+            return []
+        return [row for row, ids in self.spellings.items() if mask[ids[0]]]
 
     def spell(self, token: TokenReference) -> str:
         found = self._find(token.id_or_name) if isinstance(token.id_or_name, str) else token.id_or_name

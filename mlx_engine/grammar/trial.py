@@ -4,7 +4,8 @@ Between 0 and 1, "8.5" must be allowed, as the start of 8.5e-05. But a model tha
 forced to add the exponent. So such tokens are on trial: they are held back, and the model goes on with no mask. If
 it does not finish the spelling by itself, they are taken back, and it chooses again among the plain spellings.
 
-An integer that it writes as 2.5e3 or 3.0 is taken back too, and the next masks lead it through 2500 or 3.
+An integer that it writes as 2.5e3 or 3.0 is taken back too, and the next masks lead it through 2500 or 3. So is a
+marker such as <think> that it writes as one token within a text: the next masks lead it through the characters.
 """
 
 import re
@@ -31,16 +32,26 @@ class Trial:
         self._held: list[int] = []
         self._led: list[int] = []  # the tokens that come next
         self._has_failed = False
+        self._has_begun = False  # with more than white space
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether a reply that the grammar calls finished may be the start of another integer, as in 0.5e3 or 50e-1."""
+        return self._number.endswith(b"0")
 
     def judge(self, token: int, may_hold: bool) -> Literal["take", "hold", "undo"]:
         """What to do with a token, and with those that are held."""
         self._has_failed, self._led = False, self._led[1:] if self._led[:1] == [token] else []
-        if not self._held and (self._plain or self._full).count_allowed([token]):
+        if not self._held and self._usual.count_allowed([token]):
             if self._plain:
                 self._plain.accept(token)
             found = _LAST_NUMBER.search((self._number + self._table.bytes[token])[-_LONGEST_NUMBER:])
             self._number = found[0] if found else b""
+            self._has_begun |= bool(self._table.bytes[token].strip())
             return "take"
+        if not self._held and token in self._table.spellings:
+            self._led, self._has_failed = self._as_text(token), True
+            return "undo"
         self._held.append(token)
         written = self._number + b"".join(self._table.bytes[each] for each in self._held)
         if self._full.count_allowed(self._held) == len(self._held):
@@ -58,19 +69,29 @@ class Trial:
             return None
         if not (self._has_failed or self._led):
             return self.widened(self._full.mask(), self._number)
-        mask = (self._plain or self._full).mask()
+        mask = self._usual.mask()
         return np.arange(len(mask)) == self._led[0] if self._led and mask[self._led[0]] else mask
 
     def widened(self, mask: Mask, before: bytes) -> Mask:
-        """After a digit, the model may try a point or an exponent."""
-        if before[-1:].isdigit() and not mask[self._table.after_digits].all():
+        """After a digit, the model may try a point or an exponent. Within a text, it may try a marker."""
+        tried = [*self._table.after_digits * before[-1:].isdigit(), *self._table.markers_within(mask)]
+        if tried and not mask[tried].all():
             mask = mask.copy()
-            mask[self._table.after_digits] = True
+            mask[tried] = True
         return mask
 
     def count_allowed(self, tokens: list[int]) -> int:
         """How many of `tokens` could come next with no trial."""
-        return 0 if self._held or self._led else (self._plain or self._full).count_allowed(tokens)
+        return 0 if self._held or self._led else self._usual.count_allowed(tokens)
+
+    @property
+    def _usual(self) -> Matcher:
+        return self._plain or self._full
+
+    def _as_text(self, marker: int) -> list[int]:
+        """Its characters, if they fit. At the start of a reply it is meant as a marker."""
+        tokens = self._table.spellings[marker]
+        return tokens if self._has_begun and self._usual.count_allowed(tokens) == len(tokens) else []
 
     def _as_integer(self, written: bytes, last: int) -> list[int]:
         """The tokens that finish the number in digits alone, and then `last`, with which the model ended it."""
@@ -83,4 +104,4 @@ class Trial:
         if not (digits := str(int(value))).startswith(taken):
             raise GrammarError(f"The model wrote an integer as {found[0].decode()}. Ask for it in digits alone.")
         tokens = self._table.encode(digits[len(taken) :]) if digits != taken else []
-        return [*tokens, last] if (self._plain or self._full).count_allowed(tokens) == len(tokens) else []
+        return [*tokens, last] if self._usual.count_allowed(tokens) == len(tokens) else []

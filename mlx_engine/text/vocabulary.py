@@ -7,6 +7,7 @@ from typing import Any
 from mlx_engine.errors import ModelLoadError, UnmappedTokenError, VocabularyMismatchError
 
 SPACE_MARK = "\u2581"  # SentencePiece's stand-in for a space
+THINK_TAGS = ("<think>", "</think>")
 MAX_ID = 2**22
 _MOST_ROWS_WITHOUT_TOKENS = 0.03  # DeepSeek V2 has 2.3%
 _BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
@@ -39,6 +40,8 @@ class Vocabulary:
             entry["content"]: entry for entry in added if _is_control(entry, template_source)
         }
         self.control_ids = frozenset(entry["id"] for entry in self.controls.values())
+        # To transformers these are ordinary text, so a model may write one where it means its characters.
+        self.marker_ids = [e["id"] for token, e in self.controls.items() if token in THINK_TAGS or not e.get("special")]
         self.is_byte_level = _is_byte_level(spec)
         if self.is_byte_level:
             literal = {entry["content"] for entry in added}
@@ -97,7 +100,7 @@ def _invert(ids: dict[str, int]) -> list[str | None]:
 def _is_control(entry: dict[str, Any], template_source: str) -> bool:
     # Qwen does not flag <think> or <|fim_prefix|> as special, while Gemma's <table> really is text.
     token = entry["content"]
-    if entry.get("special") or token.startswith("<|") or token in ("<think>", "</think>"):
+    if entry.get("special") or token.startswith("<|") or token in THINK_TAGS:
         return True
     return bool(_MARKER.fullmatch(token)) and token in template_source
 
@@ -106,13 +109,7 @@ def _is_byte_level(spec: dict[str, Any]) -> bool:
     steps = {step["type"] for step in components(spec.get("decoder"))}
     if steps == {"ByteLevel"}:
         return True
-    if steps & {"Replace", "Metaspace"} and steps <= {
-        "Replace",
-        "Metaspace",
-        "ByteFallback",
-        "Fuse",
-        "Strip",
-    }:
+    if steps & {"Replace", "Metaspace"} and steps <= {"Replace", "Metaspace", "ByteFallback", "Fuse", "Strip"}:
         return False
     raise ModelLoadError(
         f"The tokenizer's decoder ({', '.join(sorted(steps)) or 'none'}) does not give exact bytes. "

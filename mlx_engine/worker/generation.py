@@ -167,7 +167,9 @@ class Generation(Job):
         is_full = is_newest and len(self.tokens) >= self.request.max_length
         if self._writer.add(pick.token, pick.logprobs):
             return self._writer.close("stop")
-        if self._matcher and self._matcher.is_finished(thorough=is_full or not self._eos_ids):
+        is_last_chance = is_full or not self._eos_ids
+        waits = self._trial and self._trial.may_go_on and not is_last_chance
+        if self._matcher and not waits and self._matcher.is_finished(thorough=is_last_chance):
             return self._writer.close("stop")
         if self._guesser:
             self._guesser.observe(pick.token)

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import pytest
 from hypothesis import given
@@ -65,9 +66,24 @@ def test_an_integer_in_another_spelling_keeps_its_value(ask, says, digits):
     assert ask("plain", f"[{says}]", schema={"items": {"enum": [int(digits), 10 * int(digits)]}}).text == f"[{digits}]"
 
 
-def test_an_integer_whose_start_was_sent_and_is_wrong_is_an_error(ask):
-    with pytest.raises(GrammarError, match=r"0\.5e3"):
-        _ = ask("plain", "[0.5e3]", schema={"items": {"type": "integer"}}).text
+@pytest.mark.usefixtures("cheap_drafts")
+@pytest.mark.parametrize(
+    ("says", "schema"),
+    [
+        ("[0.5e3]", {"items": {"type": "integer"}}),
+        ("0.5e3", {"type": "integer"}),
+        ("50e-1", {"enum": [5, 50]}),
+    ],
+)
+def test_an_integer_whose_start_was_sent_and_is_wrong_is_an_error(ask, says, schema):
+    with pytest.raises(GrammarError, match=re.escape(says.strip("[]"))):
+        _ = ask("plain", says, schema=schema).text
+
+
+@pytest.mark.parametrize(("says", "max_tokens"), [("0", 1), ("0", 9), ("0.0", 9), ("0.", 9), ("0.5", 9), ("0.5e3", 1)])
+def test_a_zero_that_starts_no_other_integer_ends_the_reply(ask, says, max_tokens):
+    response = ask("plain", says, schema={"type": "integer"}, max_tokens=max_tokens)
+    assert (response.text, response.finish_reason) == ("0", "stop")
 
 
 @pytest.mark.parametrize("max_tokens", [2, 3, 4, 20])
