@@ -166,9 +166,10 @@ class Engine:
 
     def load_adapter(self, source: Source) -> Adapter:
         """A LoRA adapter from a folder or the Hub, to pass as `adapter`. It stays until the engine closes."""
-        if not (layers := len(self._intake.checkpoint.architecture.layers)):
+        checkpoint, loaded = self._intake.checkpoint, self._intake.adapters
+        if not (layers := len(checkpoint.architecture.layers)):
             raise ModelLoadError(f"An adapter needs our own decoder, and {self.model.name} runs in mlx-lm's. Fuse it.")
-        file, loaded = AdapterFile.read(source, self.model.name, layers), self._intake.adapters
+        file = AdapterFile.read(source, checkpoint.files, layers)
         with self._loading:
             if file.digest not in loaded:
                 loaded[file.digest] = Adapter(file.name, self._thread.add_adapter(file), file.digest)

@@ -23,16 +23,12 @@ _log = logging.getLogger("mlx_engine")
 
 # Named one by one, so that no code is ever fetched.
 _USUAL = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
-ADAPTER_FILES = (
-    "adapter_config.json",
-    "adapters.safetensors",
-    "adapters.npz",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-)
+ADAPTER_CONFIG = "adapter_config.json"
+MLX_LM_ADAPTER, PEFT_ADAPTER = "adapters.safetensors", "adapter_model.safetensors"
+ADAPTER_FILES = (ADAPTER_CONFIG, MLX_LM_ADAPTER, "adapters.npz", PEFT_ADAPTER, "adapter_model.bin")
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 EMBEDDING_FILES = ("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
-METADATA = [*_USUAL, "chat_template.jinja", "chat_template.json", ADAPTER_FILES[0], TOOL_TEMPLATE, *EMBEDDING_FILES]
+METADATA = [*_USUAL, "chat_template.jinja", "chat_template.json", ADAPTER_CONFIG, TOOL_TEMPLATE, *EMBEDDING_FILES]
 _WEIGHTS = "model*.safetensors"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_FILE = re.compile(rf"({_HUB_ID.pattern})/((?:\w[\w.-]*/)*\w[\w.-]*\.\w+)")
@@ -84,18 +80,29 @@ class ModelFiles:
         raise ModelLoadError(f"There is no model, folder or file {name!r}.{advice}")
 
     @classmethod
+    def of_adapter(cls, source: str | os.PathLike[str]) -> Self:
+        """With its weights fetched."""
+        files = cls.locate(source, needs=ADAPTER_CONFIG)
+        if files.file or not (files.folder / ADAPTER_CONFIG).exists():
+            raise ModelLoadError(f"{files.name} is not an adapter's folder. Give the one that holds {ADAPTER_CONFIG}.")
+        files.fetch([MLX_LM_ADAPTER, PEFT_ADAPTER])
+        return files
+
+    @classmethod
     def latest(cls, name: str, revision: str | None) -> Self:
         """Asks the Hub for the newest commit, even of a model that is cached."""
         if not is_hub_id(repo := names.expanded(name)):
             raise ModelLoadError(f"{name!r} is neither a short name nor a Hub id.{names.suggestion(name, [])}")
         try:
-            HfApi().repo_info(
-                repo, revision=revision or "main"
-            )  # a download would fall back on the cache without a word
+            # A download would fall back on the cache without a word.
+            HfApi().repo_info(repo, revision=revision or "main")
         except Exception as error:
             raise ModelLoadError(_explain(error, repo, revision)) from error
         _snapshot(repo, revision, METADATA, lambda at: False)
         return cls.locate(repo, revision)
+
+    def __fspath__(self) -> str:
+        return str(self.folder / (self.file or ""))
 
     @property
     def has_weights(self) -> bool:

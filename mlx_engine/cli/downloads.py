@@ -18,8 +18,8 @@ def pull(model: str, revision: str | None) -> None:
 
     before = hub.cached(names.expanded(model))
     files = hub.ModelFiles.latest(model, revision)
-    if (files.folder / hub.ADAPTER_FILES[0]).exists():
-        files.fetch([name for name in hub.ADAPTER_FILES if name.endswith(".safetensors")])
+    if (files.folder / hub.ADAPTER_CONFIG).exists():
+        hub.ModelFiles.of_adapter(files)
     else:
         Checkpoint.of(files, may_be_assistant=True).fetch_weights()
     state = "was up to date" if before and before.folder == files.folder else "is updated" if before else "is ready"

@@ -51,7 +51,7 @@ class Library:
         given, tokenizer = offer.settings, offer.settings.tokenizer
         own = replace(given, model=_local(self.default, given.revision), draft_model=_local(given.draft_model))
         self._own = {self.default: replace(own, tokenizer=_local(tokenizer, needs="tokenizer.json"))}
-        self._adapter_files = {name: _local(each, needs=hub.ADAPTER_FILES[0]) for name, each in offer.adapters.items()}
+        self._adapter_files = {name: _local(each, needs=hub.ADAPTER_CONFIG) for name, each in offer.adapters.items()}
         self._embedder = self.default
         if offer.embedder:
             (checkpoint := Checkpoint.open(offer.embedder)).fetch_weights()

@@ -8,7 +8,6 @@ from mlx_lm.utils import load_adapters, load_model
 
 import mlx_engine
 from mlx_engine import InvalidRequestError, ModelLoadError
-from mlx_engine.model.adapter_files import AdapterFile
 from tests import adapters, tiny, transformers_models
 from tests.stepping import load_stepped, run_to_idle
 
@@ -131,11 +130,7 @@ def test_what_would_not_be_applied_is_refused(engine, checkpoint, tmp_path, edit
         engine.load_adapter(tmp_path / "a")
 
 
-def test_a_base_of_another_name_is_refused_but_not_a_quantised_copy(checkpoint, tmp_path):
+def test_a_borrowed_type_takes_none(checkpoint, tmp_path):
     adapters.write(tmp_path / "a", checkpoint())
-    tiny.edit_json(tmp_path / "a/adapter_config.json", model="meta-llama/Meta-Llama-3.1-8B-Instruct")
-    assert AdapterFile.read(tmp_path / "a", "mlx-community/Llama-3.1-8B-Instruct-4bit", 2).pairs
-    with pytest.raises(ModelLoadError, match="was trained on meta-llama"):
-        AdapterFile.read(tmp_path / "a", "mlx-community/Llama-3.1-8B-4bit", 2)
     with mlx_engine.load(checkpoint("mamba")) as borrowed, pytest.raises(ModelLoadError, match="our own decoder"):
         borrowed.load_adapter(tmp_path / "a")

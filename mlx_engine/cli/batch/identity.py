@@ -52,8 +52,7 @@ class Identity:
         checkpoint = _fetched(loading)
         files, paths = checkpoint.files, checkpoint.paths(loading.tokenizer)
         if asked.adapter is not None:
-            adapter = ModelFiles.locate(asked.adapter, needs=ADAPTER_FILES[0])
-            adapter.fetch([name for name in ADAPTER_FILES if name.endswith(".safetensors")])
+            adapter = ModelFiles.of_adapter(asked.adapter)
             paths += (path for name in ADAPTER_FILES if (path := adapter.folder / name).exists())
         is_only_revision = files.from_hub and len(list(files.folder.parent.iterdir())) == 1
         replaced_at = 0 if is_only_revision else max(path.stat().st_ctime for path in paths)
