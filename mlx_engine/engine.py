@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any, Literal, Self, Unpack
 
 from mlx_engine import names
-from mlx_engine.chat.messages import Messages, check_messages
+from mlx_engine.chat.messages import Messages
 from mlx_engine.chat.prompt import Conversation
 from mlx_engine.chat.tokenizer import Tokenizer
 from mlx_engine.chat.tools import Toolbox, ToolChoice, Tools
@@ -75,12 +75,7 @@ class Engine:
         options = self._intake.options(asked, self.model.defaults)
         toolbox, answer = Toolbox.checked(tools, tool_choice, parallel_tool_calls), _grammar(grammar, schema)
         conversation = Conversation.checked(
-            check_messages(messages, images),
-            toolbox,
-            thinking,
-            reasoning_effort,
-            chat_template_kwargs,
-            continue_final_message,
+            messages, images, toolbox, thinking, reasoning_effort, chat_template_kwargs, continue_final_message
         )
         prompt, rendered = self._intake.chat_prompt(conversation)
         dialect = self.tokenizer.prompter_for(conversation).dialect
@@ -101,12 +96,7 @@ class Engine:
         """The prompt that `chat` would read, even if it is too long for the context."""
         toolbox = Toolbox.checked(tools, tool_choice, None)
         conversation = Conversation.checked(
-            check_messages(messages, images),
-            toolbox,
-            thinking,
-            reasoning_effort,
-            chat_template_kwargs,
-            continue_final_message,
+            messages, images, toolbox, thinking, reasoning_effort, chat_template_kwargs, continue_final_message
         )
         return list(self._intake.chat_prompt(conversation, must_fit=False)[0].ids)
 
@@ -120,10 +110,8 @@ class Engine:
         **asked: Unpack[Asked],
     ) -> Response:
         """Continues raw text, in which control tokens count as such, or ids taken as given. Returns at once."""
-        options = self._intake.options(asked, self.model.defaults)
-        return self._generate(
-            self._intake.raw_prompt(prompt), options, adapter, ReplyForm.plain(_grammar(grammar, schema))
-        )
+        options, form = self._intake.options(asked, self.model.defaults), ReplyForm.plain(_grammar(grammar, schema))
+        return self._generate(self._intake.raw_prompt(prompt), options, adapter, form)
 
     def encode_prompt(self, prompt: str | Sequence[int]) -> list[int]:
         """The ids that `complete` would read."""
@@ -156,8 +144,10 @@ class Engine:
         adapter: Adapter | None = None,
     ) -> Vectors:
         """A row for each text. `prompt_name` is one of `model.prompt_names`, such as "query"."""
-        options: dict[str, Any] = {"prompt_name": prompt_name, "dimensions": dimensions, "truncate": truncate}
-        return self.queue.embed(texts, **options, adapter=adapter).result()
+        pending = self.queue.embed(
+            texts, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate, adapter=adapter
+        )
+        return pending.result()
 
     @property
     def queue(self) -> Queue:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from mlx_engine.chat.messages import text_size
 from mlx_engine.chat.prompt import Conversation, Rendered
 from mlx_engine.chat.tokenizer import Tokenizer
 from mlx_engine.errors import ContextLengthError, InvalidRequestError, MemoryBudgetError, UnmappedTokenError
@@ -76,7 +75,8 @@ class Intake:
         return Request(compact, options, len(prompt.ids) + room if room else limit, seed, adapter)
 
     def chat_prompt(self, conversation: Conversation, must_fit: bool = True) -> tuple[Prompt, Rendered]:
-        check_text_size(text_size(conversation.messages), self.model.context_length)
+        parts = (str(part) for message in conversation.messages for part in message.values())
+        check_text_size(self.model.context_length, *parts)
         pictures = conversation.pictures
         sight = self._sight if pictures else None
         prompter = self.tokenizer.prompter_for(conversation)
@@ -95,7 +95,7 @@ class Intake:
         if may_be_empty and isinstance(prompt, str | list | tuple) and not prompt:
             return Prompt(self.tokenizer.encode_raw(""))
         if isinstance(prompt, str):
-            check_text_size(len(prompt.encode(errors="replace")), self.model.context_length)
+            check_text_size(self.model.context_length, prompt)
             self._check_text(self.tokenizer.aliases.apply(prompt))
             return self.checked(Prompt(self.tokenizer.encode_raw(prompt) if prompt else []))
         if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | bytearray | Mapping):

@@ -5,8 +5,6 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
-from operator import eq
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,7 @@ from mlx_engine.chat.prompt import Conversation
 from mlx_engine.errors import ContextLengthError, InvalidRequestError
 from mlx_engine.intake import Intake
 from mlx_engine.model.pooling import SUGGESTION, Pooling
-from mlx_engine.request import Adapter, Options, Prompt, check_flag, check_number, check_text_size
+from mlx_engine.request import Adapter, Options, Prompt, check_flag, check_number, check_text_size, shared_length
 from mlx_engine.response.pending import Pending, Score
 from mlx_engine.response.response import Response
 from mlx_engine.worker.job import Job
@@ -28,7 +26,7 @@ Vectors = NDArray[np.float32]
 
 
 class Queue:
-    """Each method is `Engine`'s of the same name. All that it is given is checked before any of it is queued."""
+    """`Engine`'s calls of the same names. All that it is given is checked before any of it is queued."""
 
     def __init__(self, intake: Intake, submit: Callable[[Job], Response]) -> None:
         self._intake, self._tokenizer, self._submit = intake, intake.tokenizer, submit
@@ -74,20 +72,29 @@ class Queue:
         truncate: bool = False,
         adapter: Adapter | None = None,
     ) -> Pending[Vectors]:
-        model, pooling = self._intake.model, self._intake.checkpoint.pooling
-        if pooling is None or model.dimensions is None:
-            raise InvalidRequestError(f"{model.name} declares no pooling, so it cannot embed. {SUGGESTION}")
-        width = (
-            model.dimensions if dimensions is None else check_number("dimensions", dimensions, int, 1, model.dimensions)
-        )
-        if (name := prompt_name or pooling.default_prompt) and name not in pooling.prompts:
-            raise InvalidRequestError(
-                f"{model.name} has no prompt {name!r}. It has: {', '.join(pooling.prompts) or 'none'}."
-            )
-        prefix, truncate = pooling.prompts[name] if name else "", bool(check_flag("truncate", truncate))
-        prompts = [self._to_embed(index, prefix, text, truncate) for index, text in enumerate(_listed("texts", texts))]
+        pooling, most = self._pooling, self._intake.model.dimensions or 0
+        width = most if dimensions is None else check_number("dimensions", dimensions, int, 1, most)
+        prompts = self.prompts_to_embed(texts, prompt_name, truncate)
         jobs = [Embedding(self._intake.request(prompt, Options(), adapter, 1), pooling.is_mean) for prompt in prompts]
         return Pending(list(map(self._submit, jobs)), partial(_vectors, pooling, width))
+
+    def prompts_to_embed(self, texts: Iterable[str], prompt_name: str | None, truncate: bool) -> list[Prompt]:
+        """Checks the texts as `embed` does, and queues nothing."""
+        prompts = self._pooling.prompts
+        if (name := prompt_name or self._pooling.default_prompt) and name not in prompts:
+            raise InvalidRequestError(
+                f"{self._intake.model.name} has no prompt {name!r}. It has: {', '.join(prompts) or 'none'}."
+            )
+        prefix, truncate = prompts[name] if name else "", bool(check_flag("truncate", truncate))
+        return [self._to_embed(index, prefix, text, truncate) for index, text in enumerate(_listed("texts", texts))]
+
+    @property
+    def _pooling(self) -> Pooling:
+        if (pooling := self._intake.checkpoint.pooling) is None:
+            raise InvalidRequestError(
+                f"{self._intake.model.name} declares no pooling, so it cannot embed. {SUGGESTION}"
+            )
+        return pooling
 
     def _answering(self, messages: Any, images: Sequence[Any] | None) -> tuple[Prompt, str, list[int]]:
         """A conversation's prompt, its text up to where an answer starts, and the ids that end the answer."""
@@ -116,16 +123,16 @@ class Queue:
             if not isinstance(ending, str):
                 wholes.append([*start.ids, *self._intake.raw_prompt(ending).ids])
                 continue
-            check_text_size(len(ending.encode(errors="replace")), self._intake.model.context_length)
+            check_text_size(self._intake.model.context_length, ending)
             joined = [] if text is None else _with_tail(start.ids, plain, encode(text + ending))
-            wholes.append(joined if _shared(start.ids, joined) else [*start.ids, *self._apart(ending)])
+            wholes.append(joined if shared_length(start.ids, joined) else [*start.ids, *self._apart(ending)])
         if not start.ids or not all(len(ending) for ending in endings):
             raise InvalidRequestError(
                 "A continuation is empty. Give some text or ids."
                 if start.ids
                 else "The prompt is empty, and this model has no BOS to start from. Put the first word in the prompt."
             )
-        first = min((min(_shared(start.ids, ids), len(ids) - 1) for ids in wholes), default=0)
+        first = min((min(shared_length(start.ids, ids), len(ids) - 1) for ids in wholes), default=0)
         options, jobs = Options.checked({"logprobs": top}, {}), []
         for ids in (whole + last for whole in wholes):
             self._intake.check_rows(ids)
@@ -143,7 +150,7 @@ class Queue:
         if not isinstance(text, str):
             raise InvalidRequestError(f"texts[{index}] must be a string, not {reprlib.repr(text)}.")
         (before, after), longest = self._tokenizer.frame, self._intake.model.context_length
-        check_text_size(len(text.encode(errors="replace")), longest)
+        check_text_size(longest, text)
         inner, room = self._tokenizer.encode(prefix + text), longest - len(before) - len(after)
         if len(inner) > room and not truncate:
             raise ContextLengthError(
@@ -161,13 +168,9 @@ def _listed(name: str, values: Any) -> list[Any]:
     return list(values)
 
 
-def _shared(first: Sequence[int], second: Sequence[int]) -> int:
-    return sum(takewhile(bool, map(eq, first, second)))
-
-
 def _with_tail(ids: Sequence[int], plain: list[int], longer: list[int]) -> list[int]:
     """`ids`, changed at its end as `plain` is into `longer`. They may differ elsewhere, where `ids` has images."""
-    same = _shared(plain, longer)
+    same = shared_length(plain, longer)
     return [*ids[: len(ids) - len(plain) + same], *longer[same:]]
 
 

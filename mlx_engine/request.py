@@ -4,7 +4,9 @@ import math
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import takewhile
 from numbers import Integral, Real
+from operator import eq
 from typing import Any, NamedTuple, Self, TypedDict
 
 from mlx_engine.errors import ContextLengthError, InvalidRequestError
@@ -32,7 +34,8 @@ def longest_text(context_length: int) -> int:
     return max(_LEAST_TEXT_LIMIT, _BYTES_A_TOKEN * context_length)
 
 
-def check_text_size(size: int, context_length: int) -> None:
+def check_text_size(context_length: int, *texts: str) -> None:
+    size = sum(len(text.encode(errors="replace")) for text in texts)
     if size > (limit := longest_text(context_length)):
         raise ContextLengthError(
             f"The text has {size:,} bytes, over the limit of {limit:,} for a context of {context_length} tokens. "
@@ -168,6 +171,11 @@ class Prompt:
     def least_chunk(self) -> int:
         """The most tokens that must be read in one pass."""
         return len(self.ids) if self.is_whole else max((tile.end - tile.start for tile in self.tiles), default=1)
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many ids both start with."""
+    return sum(takewhile(bool, map(eq, first, second)))
 
 
 @dataclass(frozen=True, eq=False)

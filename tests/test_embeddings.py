@@ -99,4 +99,5 @@ def test_the_command_gives_a_vector_for_each_line(tmp_path, cli):
     (table := tmp_path / "in.csv").write_text('id,text\n1,"a\nb"\n')
     assert "Name a --column" in cli("embed", table, "-m", model).stderr
     assert json.loads(cli("embed", table, "--column", "text", "-m", model).stdout)["text"] == "a\nb"
-    assert "Line 2 has 300 tokens" in cli("embed", "-", "-m", model, stdin="a\n" + "1" * 300).stderr
+    late = cli("embed", "-", "-m", model, stdin="a\n" * 99 + "1" * 300)
+    assert ("Line 100 has 300 tokens" in late.stderr, late.stdout) == (True, "")

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mlx_engine.errors import ContextLengthError, InvalidRequestError
+from mlx_engine.images import DATA_URL
 from mlx_engine.text import strict_json
 
 # A role and text content; tool_calls, tool_call_id, name or reasoning_content too. An image is a mark in the text,
@@ -69,11 +70,6 @@ def as_given(message: Message) -> Message:
         for each in pieces
     ]
     return {key: value for key, value in message.items() if key != "pictures"} | {"content": parts}
-
-
-def text_size(messages: list[Message]) -> int:
-    """The bytes in the messages, their calls and their names, give or take the punctuation."""
-    return sum(len(str(value).encode(errors="replace")) for message in messages for value in message.values())
 
 
 def _check_message(where: str, message: Any) -> Message:
@@ -143,7 +139,7 @@ def _source(where: str, part: Mapping[str, Any]) -> Any:
     """Text is never taken for a path or fetched, since a server's client may have written it."""
     source = part.get(part["type"])
     source = source.get("url") if isinstance(source, Mapping) else source
-    if isinstance(source, str) and not re.match("data:[^,]{0,200};base64,", source, re.IGNORECASE):
+    if isinstance(source, str) and not DATA_URL.match(source):
         raise InvalidRequestError(f"{where} must be a base64 data: URL. No URL is fetched, and no path is opened.")
     return source
 

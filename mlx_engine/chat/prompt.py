@@ -6,19 +6,17 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from itertools import takewhile
-from operator import eq
 from typing import Any, Literal, NamedTuple, Self
 
 from mlx_engine.chat.dialect import Dialect
 from mlx_engine.chat.formats.calling import Declarations
 from mlx_engine.chat.history import present
-from mlx_engine.chat.messages import IMAGE_MARK, Message
+from mlx_engine.chat.messages import IMAGE_MARK, Message, check_messages
 from mlx_engine.chat.repairs import arrangements
 from mlx_engine.chat.template import ChatTemplate
 from mlx_engine.chat.tools import Toolbox
 from mlx_engine.errors import InvalidRequestError, LossyEncodingError
-from mlx_engine.request import Prompt, check_flag
+from mlx_engine.request import Prompt, check_flag, shared_length
 from mlx_engine.text.tokenizer import TextTokenizer
 
 EFFORTS = ("low", "medium", "high")
@@ -48,8 +46,9 @@ class Conversation:
 
     @classmethod
     def checked(
-        cls, messages: list[Message], toolbox: Toolbox, thinking: Any, effort: Any, variables: Any, continues: Any
+        cls, messages: Any, images: Any, toolbox: Toolbox, thinking: Any, effort: Any, variables: Any, continues: Any
     ) -> Self:
+        messages = check_messages(messages, images)
         try:
             text = json.dumps(dict(variables or {}), allow_nan=False)
         except (TypeError, ValueError, RecursionError):
@@ -171,7 +170,7 @@ class Prompter:
                 text = self.template.render(other, rendered.variables | {"add_generation_prompt": False})
             except InvalidRequestError:
                 return None  # only a hint: the real conversation was accepted
-            return sum(takewhile(bool, map(eq, ids, encoded(text))))
+            return shared_length(ids, encoded(text))
 
         first, empty = rendered.messages[0], {"role": "user", "content": ""}
         if first["role"] == "system" or rendered.variables["tools"]:

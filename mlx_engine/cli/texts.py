@@ -52,15 +52,14 @@ def embed(
     with load(loading) as engine:
         options |= with_adapter(engine, adapter)
         rows = [engine.embed([], **options)]
-
-        def queued(number: int) -> Pending[Any]:
+        for number, text in lines.items():  # first, so that a bad line near the end costs no work
             try:
-                return engine.queue.embed([lines[number]], **options)
+                engine.queue.prompts_to_embed([text], options["prompt_name"], options["truncate"])
             except EngineError as error:
                 raise InvalidRequestError(str(error).replace("texts[0]", f"Line {number}")) from None
-
+        queued = (engine.queue.embed([text], **options) for text in lines.values())
         with LiveView(engine, len(lines), is_silent=not output and sys.stdout.isatty()) as view:
-            for number, vectors in zip(lines, _in_order(map(queued, lines), view), strict=True):
+            for number, vectors in zip(lines, _in_order(queued, view), strict=True):
                 if output:
                     rows.append(vectors)
                 else:

@@ -5,7 +5,6 @@ import binascii
 import hashlib
 import io
 import os
-import re
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,12 +16,12 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from mlx_engine.errors import InvalidRequestError, one_line
+from mlx_engine.images import DATA_URL
 
 MAX_PIXELS = 64_000_000
 MAX_BYTES = 64 * 2**20
 # Named, since Pillow would hand some other formats to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "GIF", "BMP", "TIFF")
-_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
 class Picture:
@@ -49,7 +48,7 @@ class Picture:
         return f"data:{self._media_type};base64,{base64.b64encode(self._data).decode()}"
 
     def _bytes_of(self, source: Any) -> bytes:
-        if isinstance(source, str) and (start := _DATA_URL.match(source)):
+        if isinstance(source, str) and (start := DATA_URL.match(source)):
             try:
                 source = base64.b64decode("".join(source[start.end() :].split()), validate=True)
             except (binascii.Error, ValueError):

@@ -24,7 +24,7 @@ class TokenizeRequest(Body):
         if self.tools:
             raise refusal("tools", "They go with messages.")
         text = self.content or self.prompt or ""
-        check_text_size(len(text.encode(errors="replace")), engine.model.context_length)
+        check_text_size(engine.model.context_length, text)
         return engine.tokenizer.encode(text) if self.prompt is None else engine.tokenizer.encode_raw(text)
 
 

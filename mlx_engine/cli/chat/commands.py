@@ -63,7 +63,7 @@ def _file(talk: Talk, name: str) -> None:
         text = "\0"
     if "\0" in text:
         raise InvalidRequestError(f"{path.name} is not text in UTF-8. Save it as that, or use /image for a picture.")
-    check_text_size(len(text.encode()), engine.model.context_length)
+    check_text_size(engine.model.context_length, text)
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     text = f"{path.name}:\n{fence}\n{text.strip(chr(10))}\n{fence}"
     tokens, *earlier = (len(engine.tokenizer.encode(each)) for each in (text, *talk.texts))
