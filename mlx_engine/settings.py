@@ -10,6 +10,10 @@ from mlx_engine.request import check_number
 
 Source = str | os.PathLike[str]
 _SIZE = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_OF_THE_MACHINE = (
+    *("dtype", "kv_budget", "kv_bits", "prefix_budget", "prefix_cache", "cache_dir", "cache_dir_budget"),
+    *("max_running", "speculate", "wire_memory"),
+)
 
 
 def _setting(default: Any, kind: type, meaning: str, choices: tuple[Any, ...] = ()) -> Any:
@@ -67,17 +71,7 @@ class Settings:
 
     def for_another(self, model: Any) -> Self:
         """Only the settings that are about the machine carry over."""
-        names: tuple[str, ...] = (
-            "dtype",
-            "kv_budget",
-            "prefix_budget",
-            "max_running",
-            "prefix_cache",
-            "speculate",
-            "wire_memory",
-        )
-        names += ("cache_dir", "cache_dir_budget", "kv_bits")
-        return type(self)(model, **{name: getattr(self, name) for name in names})
+        return type(self)(model, **{name: getattr(self, name) for name in _OF_THE_MACHINE})
 
     @property
     def kv_bytes(self) -> int | None:

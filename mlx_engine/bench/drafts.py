@@ -66,10 +66,8 @@ def draft_model(arena: Arena) -> Iterator[Result]:
         return
     usual = _GPU_PAIR if arena.device.is_gpu else _CPU_PAIR
     names = (arena.model or usual[0], arena.draft_model or usual[1])
-    (main, draft), name = (
-        map(fetch, names),
-        "prose, {} with {} as its draft".format(*(n.rpartition("/")[2] for n in names)),
-    )
+    main, draft = map(fetch, names)
+    name = "prose, {} with {} as its draft".format(*(each.rpartition("/")[2] for each in names))
     with load(main, draft_model=draft, prefix_cache=False) as engine:
         prompts = [engine.tokenizer.encode_chat(text) for text in take(PROSE, arena.repeats)]
         ours = partial(run_ours, engine, count=_PROSE_TOKENS)

@@ -16,10 +16,10 @@ from mlx_engine.grammar.lark import NO_FORCING, TEXT, Lark, TokenReference, lite
 def reply_grammar(dialect: Dialect, toolbox: Toolbox, answer: Grammar | None, reasoning: Reasoning) -> Grammar:
     if answer and toolbox.callable and (toolbox.is_required or not answer.schema):
         raise InvalidRequestError('With tools, a reply can take only a schema, and only under tool_choice "auto".')
-    return Writer(dialect).write(toolbox, answer, reasoning)
+    return GrammarWriter(dialect).write(toolbox, answer, reasoning)
 
 
-class Writer:
+class GrammarWriter:
     """Collects the rules. Its public methods are the pieces from which a format writes its own."""
 
     def __init__(self, dialect: Dialect) -> None:

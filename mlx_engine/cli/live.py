@@ -57,9 +57,8 @@ class LiveView:
     def _render(self) -> Group:
         stats = self._engine.stats()
         written = stats.generated_tokens - self._before.generated_tokens
-        rate = (written or stats.computed_tokens - self._before.computed_tokens) / max(
-            time.monotonic() - self._started, 1e-3
-        )
+        seconds = max(time.monotonic() - self._started, 1e-3)
+        rate = (written or stats.computed_tokens - self._before.computed_tokens) / seconds
         return Group(
             Text(
                 f"{self.done:,}/{self._total:,} done, {rate:.1f} tokens/s, {stats.running} running, "

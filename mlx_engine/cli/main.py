@@ -135,17 +135,12 @@ def batch(
     constraint: ConstraintFlags,
 ) -> None:
     """Run a file of requests as one batch."""
-    from mlx_engine.cli.batch.job import Flags
+    from mlx_engine.cli.batch.recipe import Flags
     from mlx_engine.cli.batch.run import run
 
+    lists = option_field or [], label or []
     with leading():
-        run(
-            source,
-            output,
-            Flags(
-                template, option_field or [], label or [], logprobs, system, raw, adapter, loading, sampling, constraint
-            ),
-        )
+        run(source, output, Flags(template, *lists, logprobs, system, raw, adapter, loading, sampling, constraint))
 
 
 @app.command(cls=StrictCommand)
@@ -208,11 +203,11 @@ def serve(
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs. The sampling flags are defaults for requests that leave them out."""
     from mlx_engine.cli.serve import adapters_by_name, run
-    from mlx_engine.server.library import Offer
+    from mlx_engine.server.library import Catalogue
 
     with leading():
-        offer = Offer(with_model(loading, name), pin, adapters_by_name(adapter or []), embedding_model)
-        run(offer, sampling.options(), host, port, api_key, allow_origin or [], max_queue)
+        catalogue = Catalogue(with_model(loading, name), pin, adapters_by_name(adapter or []), embedding_model)
+        run(catalogue, sampling.options(), host, port, api_key, allow_origin or [], max_queue)
 
 
 @app.command(cls=StrictCommand)

@@ -100,10 +100,8 @@ class Gemma3Sight(Sight):
     defaults |= {"boi_token_id": 255_999, "eoi_token_id": 256_000, "image_token_id": 262_144}
 
     def _tiled(self, image: Image.Image) -> tuple[str, list[Tile]]:
-        side, tokens = (
-            self._config["vision_config"].get("image_size", 224),
-            self._config.get("mm_tokens_per_image", 256),
-        )
+        side = self._config["vision_config"].get("image_size", 224)
+        tokens = self._config.get("mm_tokens_per_image", 256)
         return f"\n\n{self._framed(tokens)}\n\n", [_tile(self._resized(image, side, side), tokens)]
 
 
@@ -115,10 +113,8 @@ class Gemma4Sight(Sight):
     defaults |= {"boi_token_id": 255_999, "eoi_token_id": 258_882, "image_token_id": 258_880}
 
     def _tiled(self, image: Image.Image) -> tuple[str, list[Tile]]:
-        most, side = (
-            self._settings["max_soft_tokens"],
-            self._settings["patch_size"] * self._settings["pooling_kernel_size"],
-        )
+        most = self._settings["max_soft_tokens"]
+        side = self._settings["patch_size"] * self._settings["pooling_kernel_size"]
         factor = math.sqrt(most * side**2 / (image.width * image.height))
         across, down = (math.floor(factor * length / side) for length in image.size)
         if not across * down:  # a strip

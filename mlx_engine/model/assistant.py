@@ -51,10 +51,8 @@ class Assistant:
         self._before, self._after = tree["pre_projection"], tree["post_projection"]
         self._norm, self._rows = norm(architecture, tree["model"]["norm"].weight), architecture.rows
         self._head = tree.get("lm_head") or tree["model"]["embed_tokens"]
-        self._clusters, self._kept = (
-            tree.get("masked_embedding"),
-            architecture.raw.get("centroid_intermediate_top_k", 32),
-        )
+        self._clusters = tree.get("masked_embedding")
+        self._kept = architecture.raw.get("centroid_intermediate_top_k", 32)
 
     def step(self, tokens: mx.array, hidden: mx.array, spans: Sequence[Span]) -> tuple[mx.array, mx.array]:
         """From a token and the hidden state that gave it, the logits and the hidden state for the next.

@@ -154,10 +154,8 @@ class Update:
         def named(name: str) -> Function:
             return norm(architecture, weights[name].weight)
 
-        traits, mlp = (
-            architecture.traits,
-            (QwenExperts if "gate" in weights["mlp"] else MLP)(architecture, weights["mlp"]),
-        )
+        traits = architecture.traits
+        mlp = (QwenExperts if "gate" in weights["mlp"] else MLP)(architecture, weights["mlp"])
         before_mlp = named("pre_feedforward_layernorm" if traits.norms_outputs else "post_attention_layernorm")
         self._output = weights["self_attn"]["o_proj"] if "self_attn" in weights else weights["linear_attn"]["out_proj"]
         self._feed: Function = lambda x: mlp(before_mlp(x))

@@ -22,9 +22,8 @@ class View(NamedTuple):
     seats: int
     depth: int
     tokens: slice | mx.array | None  # those of the pass that fill the grid; None for all
-    write: (
-        tuple[slice, ...] | mx.array
-    )  # a block of the buffer, or each token's column; for a snapshot, each seat's count
+    # A block of the buffer, or each token's column. For a snapshot, each seat's count.
+    write: tuple[slice, ...] | mx.array
     read: tuple[slice, ...]
     mask: mx.array | str | None
 

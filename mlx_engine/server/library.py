@@ -25,7 +25,7 @@ _ROOM_TO_WORK = 32_768  # tokens. Idle models give way until the one that is ask
 
 
 @dataclass(frozen=True)
-class Offer:
+class Catalogue:
     """What the server was started with."""
 
     settings: Settings
@@ -37,8 +37,8 @@ class Offer:
 class Library:
     """Every method may be called from any thread."""
 
-    def __init__(self, engine: Engine, offer: Offer) -> None:
-        self.default, self._offer = engine.model.name, offer
+    def __init__(self, engine: Engine, catalogue: Catalogue) -> None:
+        self.default, self._catalogue = engine.model.name, catalogue
         self._engines = OrderedDict({self.default: engine})  # the least recently used first
         self._users: Counter[str] = Counter()
         self._lock, self._loading = threading.RLock(), threading.RLock()
@@ -46,19 +46,21 @@ class Library:
         self._is_closed = False
         self.retired: Counter[str] = Counter()  # the counts in the stats of models that were unloaded
         self._lengths = {self.default: engine.model.context_length}
-        self._adapters = {name: engine.load_adapter(source) for name, source in offer.adapters.items()}
+        self._adapters = {name: engine.load_adapter(source) for name, source in catalogue.adapters.items()}
         # Found now, so that loading one again never downloads.
-        given, tokenizer = offer.settings, offer.settings.tokenizer
+        given, tokenizer = catalogue.settings, catalogue.settings.tokenizer
         own = replace(given, model=_local(self.default, given.revision), draft_model=_local(given.draft_model))
         self._own = {self.default: replace(own, tokenizer=_local(tokenizer, needs="tokenizer.json"))}
-        self._adapter_files = {name: _local(each, needs=hub.ADAPTER_CONFIG) for name, each in offer.adapters.items()}
+        self._adapter_files = {
+            name: _local(each, needs=hub.ADAPTER_CONFIG) for name, each in catalogue.adapters.items()
+        }
         self._embedder = self.default
-        if offer.embedder:
-            (checkpoint := Checkpoint.open(offer.embedder)).fetch_weights()
+        if catalogue.embedder:
+            (checkpoint := Checkpoint.open(catalogue.embedder)).fetch_weights()
             if not checkpoint.pooling:
-                raise ModelLoadError(f"{offer.embedder} declares no pooling, so it cannot embed. {SUGGESTION}")
+                raise ModelLoadError(f"{catalogue.embedder} declares no pooling, so it cannot embed. {SUGGESTION}")
             self._embedder = checkpoint.files.name
-            self._own[self._embedder] = self._for_another(_local(offer.embedder))
+            self._own[self._embedder] = self._for_another(_local(catalogue.embedder))
             self._lengths[self._embedder] = checkpoint.architecture.context_length
 
     def resolve(self, name: str, embeds: bool = False) -> str:
@@ -72,7 +74,7 @@ class Library:
             raise ApiError(
                 404, f"There is no such adapter. Did you mean {adapters[near[0]]}?", "model_not_found", "model"
             )
-        if self._offer.is_pinned or not hub.is_hub_id(name):
+        if self._catalogue.is_pinned or not hub.is_hub_id(name):
             return self._embedder if embeds else self.default
         if name not in self._engines and not hub.cached(name):
             problem = f"{name} is not in this machine's Hub cache. Download it there with `mlx-engine pull {name}`."
@@ -88,11 +90,11 @@ class Library:
 
     def context_lengths(self) -> dict[str, int]:
         """Of all that can be served. A model that is loaded gives what memory allows."""
-        cached = [] if self._offer.is_pinned else hub.cached_models()
+        cached = [] if self._catalogue.is_pinned else hub.cached_models()
         found = {files.name: length for files in cached if (length := _context_length(files.name, files.folder))}
         with self._lock:
             loaded = {name: engine.max_length for name, engine in self._engines.items()}
-        lengths = self._lengths | found | self._lengths | loaded
+        lengths = self._lengths | found | self._lengths | loaded  # the server's own come first, and keep their lengths
         return lengths | {name: lengths[self.default] for name in self._adapters if name}
 
     def stats(self) -> list[Stats]:
@@ -130,7 +132,7 @@ class Library:
     def _is_cramped(self, engine: Engine) -> bool:
         """A kv_budget is granted whole at load, so nothing would raise it. Texts to embed are seldom long."""
         is_short = engine.max_length < min(engine.model.context_length, _ROOM_TO_WORK)
-        return is_short and not (self._offer.settings.kv_budget or engine.model.dimensions)
+        return is_short and not (self._catalogue.settings.kv_budget or engine.model.dimensions)
 
     def _load(self, name: str) -> Engine:
         with self._loading:
@@ -162,7 +164,7 @@ class Library:
         return engine
 
     def _for_another(self, files: Any) -> Settings:
-        settings = self._offer.settings.for_another(files)
+        settings = self._catalogue.settings.for_another(files)
         keeps_no_kv = Checkpoint.of(files).pooling
         return replace(settings, kv_bits=None, cache_dir=None, cache_dir_budget=None) if keeps_no_kv else settings
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -22,6 +22,7 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 Json = dict[str, Any]
 Events = Iterable[Json | str]
 Start = Callable[[], Response | Sequence[Response]]  # takes one place in the queue
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]  # in OpenAI's APIs
 _EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 

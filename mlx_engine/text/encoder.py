@@ -95,12 +95,9 @@ class Encoder:
         """Ids whose bytes are exactly `text`, which is part of `whole`: nothing is normalised or added."""
         ids: list[int] = []
         for piece in re.split(f"({SPACE_MARK})", text):
-            if self._spells(found := self._standard(piece), piece) or self._spells(
-                found := self._merges_only(piece), piece
-            ):
-                ids += found
-            else:
-                ids += (token_id for char in piece for token_id in self._spell_char(char, whole))
+            spellings = (encode(piece) for encode in (self._standard, self._merges_only))
+            found = next((each for each in spellings if self._spells(each, piece)), None)
+            ids += found or (token_id for char in piece for token_id in self._spell_char(char, whole))
         return ids
 
     def _standard(self, text: str) -> list[int]:

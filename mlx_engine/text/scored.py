@@ -52,9 +52,8 @@ def read_sentencepiece(data: bytes, tokenizer_config: dict[str, Any]) -> tuple[d
     if trainer.model_type != trainer.BPE or trainer.treat_whitespace_as_suffix:
         raise MalformedError("it is not a SentencePiece BPE model with spaces as prefixes")
     pieces = [piece.piece for piece in model.pieces]
-    if not all(isinstance(piece, str) for piece in pieces) or max(
-        trainer.bos_id, trainer.eos_id, trainer.unk_id
-    ) >= len(pieces):
+    last_named = max(trainer.bos_id, trainer.eos_id, trainer.unk_id)
+    if last_named >= len(pieces) or not all(isinstance(piece, str) for piece in pieces):
         raise MalformedError("its pieces are cut short or are not text")
     added = {
         index: _added(index, piece.piece, special=piece.type != kinds.USER_DEFINED)

@@ -14,8 +14,10 @@ from mlx_engine.text.templates import Templates, given_template, own_templates
 from mlx_engine.text.vocabulary import Vocabulary
 
 # Checkpoints often leave these out of their EOS ids, and then run on into the next turn.
-_TURN_ENDS: tuple[str, ...] = ("<end_of_turn>", "<turn|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|tool_response>")
-_TURN_ENDS += ("<|eot|>", "<|eom|>", "<|return|>", "<|call|>", "<end_of_utterance>")
+_TURN_ENDS = (
+    *("<end_of_turn>", "<turn|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|tool_response>", "<|eot|>", "<|eom|>"),
+    *("<|return|>", "<|call|>", "<end_of_utterance>"),
+)
 _SLICE = 2**16  # characters
 _TOKENS_A_CUT = 64  # more than a cut through a word or an alias adds
 

@@ -119,11 +119,11 @@ class Account:
     def grow(self, what: str, weight_bytes: int, whole_scratch: int = 0) -> None:
         """Takes more for weights or scratch, out of the KV's budget. They may be used once `is_within_memory`."""
         with self._ledger.lock:
-            needs = replace(self.needs, whole_scratch=max(self.needs.whole_scratch, whole_scratch))
-            needs, left = (
-                replace(needs, weight_bytes=needs.weight_bytes + weight_bytes),
-                self._ledger.left - weight_bytes,
+            whole_scratch = max(self.needs.whole_scratch, whole_scratch)
+            needs = replace(
+                self.needs, whole_scratch=whole_scratch, weight_bytes=self.needs.weight_bytes + weight_bytes
             )
+            left = self._ledger.left - weight_bytes
             others = (each.needs.promised for each in self._ledger.accounts if each is not self)
             if (missing := max(needs.promised, *others, 0) - left) > 0:
                 cure = " a lower kv_budget, or" * bool(needs.kv_budget)

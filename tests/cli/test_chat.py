@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mlx_engine.cli.chat.conversation import Conversation
+from mlx_engine.cli.chat.transcript import Transcript
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_a_full_context_drops_the_oldest_turns_but_still_saves_them(chat):
 
 
 def test_the_system_message_and_the_newest_turns_are_what_stays():
-    conversation = Conversation("rules")
+    conversation = Transcript("rules")
     for text in "abc":
         conversation.commit(conversation.with_question(text), text.upper(), 0)
     messages, dropped = conversation.fit(conversation.with_question("d"), lambda messages: len(messages) <= 5)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mlx_engine.cli.chat.conversation import Conversation
+from mlx_engine.cli.chat.transcript import Transcript
 from tests.conftest import SMOL
 
 STORED = Path(__file__).parent / "stored"
@@ -14,7 +14,7 @@ STORED = Path(__file__).parent / "stored"
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_saved_chat_opens_whole(tmp_path, version):
-    conversation = Conversation(None)
+    conversation = Transcript(None)
     conversation.load(STORED / f"saved-chat-{version}.json")
     conversation.save(tmp_path / "again.json")
     assert (tmp_path / "again.json").read_bytes() == (STORED / f"saved-chat-{version}.json").read_bytes()

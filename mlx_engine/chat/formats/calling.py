@@ -11,7 +11,7 @@ from mlx_engine.chat.tools import Tool, Toolbox
 from mlx_engine.grammar.lark import literal
 
 if TYPE_CHECKING:
-    from mlx_engine.chat.reply_grammar import Writer
+    from mlx_engine.chat.reply_grammar import GrammarWriter
     from mlx_engine.grammar.schema.rules import Rules
 
 BLANK = r"[ \t\n]{0,8}"  # what a model may write before a marker that is only text
@@ -54,24 +54,24 @@ class Calling(ABC):
 
     # The grammar
 
-    def rules(self, writer: "Writer") -> "Rules":
+    def rules(self, writer: "GrammarWriter") -> "Rules":
         """The notation of the arguments."""
         from mlx_engine.grammar.schema.rules import Rules  # slow to import, and most requests have no tools
 
         return Rules("argument", keeps_order=False)
 
-    def answer_or_calls(self, writer: "Writer", toolbox: Toolbox, has_schema: bool) -> str:
+    def answer_or_calls(self, writer: "GrammarWriter", toolbox: Toolbox, has_schema: bool) -> str:
         """The body of a Lark rule. `answer` is the rule of the schema, if there is one."""
         calls = self.calls(writer, writer.rule("call", self.call(writer, toolbox)), toolbox.is_parallel)
         if toolbox.is_required or has_schema:
             return f"{writer.marker(self.opening)} {calls}" + " | answer" * has_schema
         return f"{(free := writer.free_text())} | {writer.text_up_to(self.opening, 'lead', free)} {calls}"
 
-    def calls(self, writer: "Writer", call: str, is_parallel: bool) -> str:
+    def calls(self, writer: "GrammarWriter", call: str, is_parallel: bool) -> str:
         """After the first opening."""
         return call + f" ({writer.marker(self.between)} {writer.marker(self.opening)} {call})*" * is_parallel
 
-    def call(self, writer: "Writer", toolbox: Toolbox, after_arguments: str = "") -> str:
+    def call(self, writer: "GrammarWriter", toolbox: Toolbox, after_arguments: str = "") -> str:
         """Without its opening."""
         divider, arguments = writer.marker(self.divider), writer.arguments(toolbox)
         heads = " | ".join(f"{self.head_of(name)} {divider} {rule}" for name, rule in arguments.items())

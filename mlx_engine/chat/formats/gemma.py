@@ -14,7 +14,7 @@ from mlx_engine.errors import InvalidRequestError
 from mlx_engine.grammar.lark import BARE_KEY_END
 
 if TYPE_CHECKING:
-    from mlx_engine.chat.reply_grammar import Writer
+    from mlx_engine.chat.reply_grammar import GrammarWriter
     from mlx_engine.grammar.schema.rules import Rules
 
 _QUOTE = '<|"|>'
@@ -36,7 +36,7 @@ class Gemma(Calling):
         shown = (each if _is_shown_whole(each["parameters"]) else fully_described(each) for each in functions)
         return _adapted(messages), [{"type": "function", "function": each} for each in shown]
 
-    def rules(self, writer: "Writer") -> "Rules":
+    def rules(self, writer: "GrammarWriter") -> "Rules":
         from mlx_engine.grammar.schema.rules import Rules  # slow to import
 
         return Rules("argument", keeps_order=False, quote=writer.marker(_QUOTE))

@@ -11,9 +11,10 @@ from mlx_engine.chat.tools import Toolbox
 from mlx_engine.grammar.lark import TEXT, literal
 
 if TYPE_CHECKING:
-    from mlx_engine.chat.reply_grammar import Writer
+    from mlx_engine.chat.reply_grammar import GrammarWriter
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+_PLAIN_KEYWORDS = {"type", "properties", "required", "additionalProperties", "title", "$schema"}
 
 
 class Harmony(Calling):
@@ -38,7 +39,7 @@ class Harmony(Calling):
     def adapted(self, messages: list[Message], tools: Declarations) -> tuple[list[Message], Declarations]:
         return messages, [{**tool, "function": _shown(tool["function"])} for tool in tools]
 
-    def reply(self, writer: "Writer", toolbox: Toolbox, has_answer: bool, may_think: bool) -> str:
+    def reply(self, writer: "GrammarWriter", toolbox: Toolbox, has_answer: bool, may_think: bool) -> str:
         start, channel, constrain, message, end = map(writer.marker, (START, CHANNEL, CONSTRAIN, MESSAGE, END))
         kind, aside = f'(" "? {constrain} "json" | " json")?', f'{message} {TEXT} {end} {start} "assistant"'
         endings = []
@@ -65,14 +66,7 @@ def _shown(function: dict[str, Any]) -> dict[str, Any]:
     parameters = function["parameters"]
     listed = parameters.get("properties", {})
     simple = {name: schema for name, schema in listed.items() if _is_simple(schema)}
-    if simple == listed and parameters.keys() <= {
-        "type",
-        "properties",
-        "required",
-        "additionalProperties",
-        "title",
-        "$schema",
-    }:
+    if simple == listed and parameters.keys() <= _PLAIN_KEYWORDS:
         return function
     outline = {
         "properties": {name: simple.get(name, {}) for name in listed},

@@ -10,7 +10,7 @@ from mlx_engine.chat.tools import Toolbox
 from mlx_engine.grammar.lark import literal
 
 if TYPE_CHECKING:
-    from mlx_engine.chat.reply_grammar import Writer
+    from mlx_engine.chat.reply_grammar import GrammarWriter
 
 
 class Llama(Calling):
@@ -27,7 +27,7 @@ class Llama(Calling):
         said = [{"role": "assistant", "content": message["content"]}] if message["content"] else []
         return said + [{**message, "content": "", "tool_calls": [call]} for call in message["tool_calls"]] + results
 
-    def answer_or_calls(self, writer: "Writer", toolbox: Toolbox, has_schema: bool) -> str:
+    def answer_or_calls(self, writer: "GrammarWriter", toolbox: Toolbox, has_schema: bool) -> str:
         call = writer.rule("call", self.call(writer, toolbox))
         tagged = self.tagged(writer, call) if writer.is_token(self.opening) else None
         if toolbox.is_required or has_schema:
@@ -37,7 +37,7 @@ class Llama(Calling):
         bare = (f'/{self.bare_head([name])}/ " "? {rule} "}}"' for name, rule in arguments.items())
         return " | ".join([*bare, writer.free_text() + f" ({tagged})?" * bool(tagged)])
 
-    def tagged(self, writer: "Writer", call: str) -> str:
+    def tagged(self, writer: "GrammarWriter", call: str) -> str:
         return f"{writer.marker(self.opening)} {call}"
 
     def head_of(self, name: str) -> str:
@@ -63,7 +63,7 @@ class Llama4(Llama):
             each in controls for each in (self.opening, *self.other_markers)
         )
 
-    def tagged(self, writer: "Writer", call: str) -> str:
+    def tagged(self, writer: "GrammarWriter", call: str) -> str:
         """The model may put the call between the tags. Its template puts it after them."""
         end = writer.marker(self.other_markers[0])
         return f"{writer.marker(self.opening)} ({end} {call} | {call} {end}?)"

@@ -9,7 +9,7 @@ from mlx_engine.chat.messages import Message
 from mlx_engine.chat.tools import Toolbox
 
 if TYPE_CHECKING:
-    from mlx_engine.chat.reply_grammar import Writer
+    from mlx_engine.chat.reply_grammar import GrammarWriter
 
 
 class Mistral(Calling):
@@ -27,10 +27,10 @@ class Mistral(Calling):
                 message["tool_call_id"] = _short(message.get("tool_call_id"))
         return shortened
 
-    def calls(self, writer: "Writer", call: str, is_parallel: bool) -> str:
+    def calls(self, writer: "GrammarWriter", call: str, is_parallel: bool) -> str:
         return rf"/ ?\[/ {call}" + f' (", " {call})*' * is_parallel + ' "]"'
 
-    def call(self, writer: "Writer", toolbox: Toolbox, after_arguments: str = "") -> str:
+    def call(self, writer: "GrammarWriter", toolbox: Toolbox, after_arguments: str = "") -> str:
         return super().call(writer, toolbox, r'/, "id": "[A-Za-z0-9]{1,32}"/?')
 
 

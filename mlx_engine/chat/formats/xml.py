@@ -11,7 +11,7 @@ from mlx_engine.chat.formats.calling import Arguments, Calling, Sign
 from mlx_engine.chat.tools import Tool
 
 if TYPE_CHECKING:
-    from mlx_engine.chat.reply_grammar import Writer
+    from mlx_engine.chat.reply_grammar import GrammarWriter
     from mlx_engine.grammar.schema.rules import Rules
 
 _KEY = re.compile("([^\n]*)>\n")
@@ -24,7 +24,7 @@ class Xml(Calling):
     def is_in(self, template: str, controls: Collection[str]) -> bool:
         return self.opening in template and "<function=" in template and "<parameter=" in template
 
-    def rules(self, writer: "Writer") -> "Rules":
+    def rules(self, writer: "GrammarWriter") -> "Rules":
         from mlx_engine.grammar.schema.parameters import ParameterRules  # slow to import
 
         return ParameterRules("argument")

@@ -10,8 +10,8 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from mlx_engine.cli.batch.job import Flags, Job
 from mlx_engine.cli.batch.lines import Line
+from mlx_engine.cli.batch.recipe import Flags, Recipe
 from mlx_engine.hub import ADAPTER_FILES, ModelFiles
 from mlx_engine.settings import Settings
 from mlx_engine.text.templates import given_template
@@ -27,22 +27,22 @@ _HIGHEST_SEARCHED = 2**17
 class Identity:
     flags: dict[str, Any]  # all that change results. Those left out are absent, so a new flag breaks no stored run.
     model: str  # a hash of the model's files
-    job: Job
+    recipe: Recipe
     # Results in format 1 have no such hash, and are judged by these two.
     replaced_at: float  # when those files last took the place of others
     has_own_sampling: bool
     _found: list[int | None] = field(default_factory=list)  # the limit behind the last record
 
     @classmethod
-    def of(cls, job: Job, asked: Flags) -> Self:
+    def of(cls, recipe: Recipe, asked: Flags) -> Self:
         loading, sampling, constraint = asked.loading, asked.sampling, asked.constraint
         names = ("model", "revision", "tokenizer", "quantize", "dtype", "context_length", "kv_bits")
         others: dict[str, Any] = {
-            "template": job.template and job.template.text,
-            "system": job.system,
-            "raw": job.raw or None,
+            "template": recipe.template and recipe.template.text,
+            "system": recipe.system,
+            "raw": recipe.raw or None,
         }
-        others |= {"labels": job.labels or None, "logprobs": asked.logprobs}
+        others |= {"labels": recipe.labels or None, "logprobs": asked.logprobs}
         flags = {name: getattr(loading, name) for name in names} | sampling.given() | asdict(constraint) | others
         if loading.model and Path(loading.model).is_dir():
             flags["model"] = str(Path(loading.model).resolve())
@@ -56,7 +56,7 @@ class Identity:
             paths += (path for name in ADAPTER_FILES if (path := adapter.folder / name).exists())
         is_only_revision = files.from_hub and len(list(files.folder.parent.iterdir())) == 1
         replaced_at = 0 if is_only_revision else max(path.stat().st_ctime for path in paths)
-        return cls(given | texts, _hash(paths), job, replaced_at, (files.folder / "generation_config.json").exists())
+        return cls(given | texts, _hash(paths), recipe, replaced_at, (files.folder / "generation_config.json").exists())
 
     @property
     def max_tokens(self) -> int | None:
@@ -64,16 +64,16 @@ class Identity:
 
     def stamp(self, line: Line) -> Record:
         """The fields that end each record."""
-        fingerprint = self._fingerprint(self._contents(line), self.max_tokens, self.job.options_in(line))
+        fingerprint = self._fingerprint(self._contents(line), self.max_tokens, self.recipe.options_in(line))
         return {"max_tokens": self.max_tokens, "model_hash": self.model, "fingerprint": fingerprint}
 
     def stands(self, record: Record, line: Line) -> bool | None:
         """Whether this run would give `record` too. False if its line must run again; None if it is another's."""
         if (limit := self._limit_behind(record, line)) is False:
             return None
-        has_own_limit = "max_tokens" in (self.job.options_in(line) if self.job.template else line.fields)
+        has_own_limit = "max_tokens" in (self.recipe.options_in(line) if self.recipe.template else line.fields)
         is_cut = record.get("finish_reason") == "length" and limit != self.max_tokens and not has_own_limit
-        return not is_cut and ("max_tokens" in record or self.job.reads_as_format_1_did(line))
+        return not is_cut and ("max_tokens" in record or self.recipe.reads_as_format_1_did(line))
 
     def _limit_behind(self, record: Record, line: Line) -> int | Literal[False] | None:
         """The --max-tokens under which this line gave `record`: this run's, or a lower one. False if none did."""
@@ -84,7 +84,7 @@ class Identity:
             )
         else:  # format 1 does not state it, but has one limit for the whole file
             limits = chain(self._found, [self.max_tokens], range(1, int(min(highest, _HIGHEST_SEARCHED + 1))))
-        fields, options = self._contents(line), self.job.options_in(line) if "max_tokens" in record else []
+        fields, options = self._contents(line), self.recipe.options_in(line) if "max_tokens" in record else []
         for limit in limits:
             if self._fingerprint(fields, limit, options) == record["fingerprint"]:
                 self._found[:] = [limit]
@@ -93,7 +93,7 @@ class Identity:
 
     def _contents(self, line: Line) -> str:
         """Its fields, and the bytes of the images that it names."""
-        paths = [each for each in self.job.images_of(line) if isinstance(each, Path) and os.path.isfile(each)]  # noqa: PTH113
+        paths = [each for each in self.recipe.images_of(line) if isinstance(each, Path) and os.path.isfile(each)]  # noqa: PTH113
         return _json(line.fields) + (_hash(paths) if paths else "")
 
     def _fingerprint(self, fields: str, max_tokens: int | None, options: list[str]) -> str:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from mlx_engine.cli.batch.identity import Identity
-from mlx_engine.cli.batch.job import Flags, Job, Work
 from mlx_engine.cli.batch.lines import TABLES, Input, Line
+from mlx_engine.cli.batch.recipe import Flags, Recipe, Work
 from mlx_engine.cli.batch.results import Results
 from mlx_engine.cli.batch.table import Table
 from mlx_engine.cli.flags import catch_interrupts, load, with_adapter
@@ -37,10 +37,10 @@ def run(path: Path, output: Path, flags: Flags) -> None:
         if any(each.exists() and path.exists() and each.samefile(path) for each in (output, results_path)):
             raise InvalidRequestError("The output would overwrite the input. Choose another output file.")
         source = Input(_readable(path, closing, is_table), str(path))
-        job, table = Job.of(flags, source, path.parent), Table(output) if is_table else None
-        unused = sorted({name for line in source for name in job.data_named_as_options(line)})
+        recipe, table = Recipe.of(flags, source, path.parent), Table(output) if is_table else None
+        unused = sorted({name for line in source for name in recipe.data_named_as_options(line)})
         results = closing.enter_context(contextlib.closing(Results(results_path)))
-        identity = Identity.of(job, flags)
+        identity = Identity.of(recipe, flags)
         total, failures = results.resume(source, identity), 0
         if unused:
             note(f"Read as data, not as options: {', '.join(unused)}. --option-field NAME makes one an option.")
@@ -50,8 +50,8 @@ def run(path: Path, output: Path, flags: Flags) -> None:
             note(f"Running {results.outdated:,} again: they were cut short, or their fields are now read differently.")
         engine = closing.enter_context(load(flags.loading)) if len(results.finished) < total else None
         if engine:
-            engine.check_options(**job.options)
-            job = replace(job, options=job.options | with_adapter(engine, flags.adapter))
+            engine.check_options(**recipe.options)
+            recipe = replace(recipe, options=recipe.options | with_adapter(engine, flags.adapter))
             if results.has_format_1 and not identity.has_own_sampling:
                 note(f"The results in {output} were made without the family's default sampling. So are the rest.")
                 engine.model = replace(engine.model, defaults={})
@@ -61,7 +61,7 @@ def run(path: Path, output: Path, flags: Flags) -> None:
         if engine:
             lines = (line for line in source if line.number not in results.finished)
             view = closing.enter_context(LiveView(engine, total, len(results.finished)))
-            for line, outcome in _outcomes(engine, job, lines, _QUEUED_PER_RUNNING * flags.loading.max_running):
+            for line, outcome in _outcomes(engine, recipe, lines, _QUEUED_PER_RUNNING * flags.loading.max_running):
                 results.write(line, record := _record(line, outcome) | identity.stamp(line))
                 view.done += 1
                 failures += "error" in record
@@ -86,14 +86,14 @@ def _readable(path: Path, closing: contextlib.ExitStack, is_read_at_the_end: boo
 
 
 def _outcomes(
-    engine: "Engine", job: Job, lines: Iterator[Line], window: int
+    engine: "Engine", recipe: Recipe, lines: Iterator[Line], window: int
 ) -> Iterator[tuple[Line, Work | EngineError]]:
     """One for each line, in the order in which they finish."""
     pending: dict[Work, Line] = {}
     while True:
         if len(pending) < window and (line := next(lines, None)):
             try:
-                pending[job.submit(engine, line)] = line
+                pending[recipe.submit(engine, line)] = line
             except EngineError as error:
                 yield line, error
         elif pending:

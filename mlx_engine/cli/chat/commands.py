@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import pyperclip
 from markdown_it import MarkdownIt
 
-from mlx_engine.cli.chat.conversation import Conversation
 from mlx_engine.cli.chat.talk import Talk
+from mlx_engine.cli.chat.transcript import Transcript
 from mlx_engine.cli.flags import ConstraintFlags
 from mlx_engine.cli.ranks import is_launched
 from mlx_engine.cli.terminal import print_table
@@ -83,13 +83,13 @@ def _image(talk: Talk, name: str) -> None:
 
 
 def _retry(talk: Talk, _: str) -> None:
-    talk.reply(talk.unanswered or talk.conversation.without_last_reply())
+    talk.reply(talk.unanswered or talk.transcript.without_last_reply())
 
 
 def _copy(talk: Talk, part: str) -> None:
     if part not in ("", "code"):
         raise InvalidRequestError("Use /copy for the last reply, or /copy code for its code.")
-    text = next((turn["content"] for turn in reversed(talk.conversation.turns) if turn["role"] == "assistant"), "")
+    text = next((turn["content"] for turn in reversed(talk.transcript.turns) if turn["role"] == "assistant"), "")
     if part:
         text = "\n".join(token.content for token in MarkdownIt().parse(text) if token.type in ("fence", "code_block"))
     if not text:
@@ -113,8 +113,8 @@ def _model(talk: Talk, name: str) -> None:
 def _system(talk: Talk, text: str) -> None:
     if text:
         talk.engine.tokenizer.encode(text)
-        talk.conversation.system = None if text == "off" else text
-    talk.remark(f"System message: {talk.conversation.system or 'none'}")
+        talk.transcript.system = None if text == "off" else text
+    talk.remark(f"System message: {talk.transcript.system or 'none'}")
 
 
 def _set(talk: Talk, arguments: str) -> None:
@@ -142,17 +142,17 @@ def _grammar(talk: Talk, name: str) -> None:
 
 
 def _clear(talk: Talk, _: str) -> None:
-    talk.begin(Conversation(talk.conversation.system))
+    talk.begin(Transcript(talk.transcript.system))
     talk.remark("This is a new conversation.")
 
 
 def _save(talk: Talk, name: str) -> None:
-    talk.conversation.save(_path(name))
+    talk.transcript.save(_path(name))
     talk.remark(f"Saved to {name}.")
 
 
 def _load(talk: Talk, name: str) -> None:
-    (loaded := Conversation(None)).load(_path(name))
+    (loaded := Transcript(None)).load(_path(name))
     talk.begin(loaded)
     talk.remark(f"Loaded {len(loaded.turns)} messages. System message: {loaded.system or 'none'}")
 

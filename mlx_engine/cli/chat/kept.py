@@ -12,7 +12,7 @@ from typing import Any, Self
 import platformdirs
 
 from mlx_engine.chat.messages import IMAGE_MARK, Message, check_messages
-from mlx_engine.cli.chat.conversation import write_privately
+from mlx_engine.cli.chat.transcript import write_privately
 from mlx_engine.cli.terminal import note, print_table
 from mlx_engine.errors import InvalidRequestError, one_line
 

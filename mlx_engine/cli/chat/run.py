@@ -7,21 +7,21 @@ import sys
 import typer
 
 from mlx_engine.cli.chat import commands
-from mlx_engine.cli.chat.conversation import Conversation
 from mlx_engine.cli.chat.kept import KeptChat, earlier_inputs, excerpt
 from mlx_engine.cli.chat.keyboard import typed_lines
 from mlx_engine.cli.chat.setup import Setup
 from mlx_engine.cli.chat.talk import Talk
+from mlx_engine.cli.chat.transcript import Transcript
 from mlx_engine.cli.terminal import note
 from mlx_engine.errors import EngineError
 
 
 def run(setup: Setup, system: str | None, earlier: KeptChat | None, may_keep: bool) -> None:
-    is_interactive, conversation = sys.stdin.isatty(), Conversation(system)
+    is_interactive, transcript = sys.stdin.isatty(), Transcript(system)
     if earlier and earlier.path:
-        conversation.load(earlier.path)
-        conversation.system, setup = system or conversation.system, setup.over(earlier.setup)
-    with contextlib.closing(Talk(setup, conversation, is_interactive)) as talk:
+        transcript.load(earlier.path)
+        transcript.system, setup = system or transcript.system, setup.over(earlier.setup)
+    with contextlib.closing(Talk(setup, transcript, is_interactive)) as talk:
         if not is_interactive:
             return _read_pipe(talk)
         talk.remark(f"{talk.engine.model.name}. /help lists the commands; Ctrl-D leaves.")
@@ -42,7 +42,7 @@ def _converse(talk: Talk, kept: KeptChat | None) -> None:
     for number in (signal.SIGHUP, signal.SIGTERM):  # a terminal that is closed in mid-reply
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     for line in typed_lines(earlier_inputs() if kept else ()):
-        conversation = talk.conversation
+        transcript = talk.transcript
         try:
             _handle(talk, line)
         except KeyboardInterrupt:
@@ -51,12 +51,12 @@ def _converse(talk: Talk, kept: KeptChat | None) -> None:
             )
         finally:
             if kept and not talk.has_left:
-                kept = kept if talk.conversation is conversation else KeptChat()
+                kept = kept if talk.transcript is transcript else KeptChat()
                 kept.inputs += [line] * bool(line.strip())
                 _keep(talk, kept)
         if talk.has_left:
             break
-    if kept and kept.path and kept.messages == talk.conversation.messages:
+    if kept and kept.path and kept.messages == talk.transcript.messages:
         talk.remark(f"Kept as chat {kept.path.stem}. `mlx-engine chat --continue` resumes it.")
 
 
@@ -72,8 +72,8 @@ def _handle(talk: Talk, line: str) -> bool:
 
 
 def _keep(talk: Talk, kept: KeptChat) -> None:
-    if talk.conversation.turns:
-        kept.messages, kept.setup = talk.conversation.messages, talk.setup.as_json()
+    if talk.transcript.turns:
+        kept.messages, kept.setup = talk.transcript.messages, talk.setup.as_json()
         try:
             kept.write()
         except OSError as error:
@@ -82,7 +82,7 @@ def _keep(talk: Talk, kept: KeptChat) -> None:
 
 
 def _recap(talk: Talk) -> None:
-    turns = talk.conversation.turns
+    turns = talk.transcript.turns
     talk.remark(f"Continuing after {len(turns)} messages. The last were:")
     for turn in turns[-2:]:
         talk.remark(f"  {'You' if turn['role'] == 'user' else 'Model'}: {excerpt(turn, 200)}")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from mlx_engine.chat.messages import Message
-from mlx_engine.cli.chat.conversation import Conversation
 from mlx_engine.cli.chat.setup import Setup
+from mlx_engine.cli.chat.transcript import Transcript
 from mlx_engine.cli.display import answer_pieces, await_first_chunk, show_markdown, show_plain
 from mlx_engine.cli.flags import ConstraintFlags, load, with_adapter
 from mlx_engine.cli.generate import check_constraint_met
@@ -27,14 +27,14 @@ class Talk:
     engine: "Engine"
     setup: Setup
 
-    def __init__(self, setup: Setup, conversation: Conversation, is_interactive: bool) -> None:
+    def __init__(self, setup: Setup, transcript: Transcript, is_interactive: bool) -> None:
         self.has_left = False
         self._is_styled = is_interactive and sys.stdout.isatty()
-        self.begin(conversation)
+        self.begin(transcript)
         self._open(setup)
 
-    def begin(self, conversation: Conversation) -> None:
-        self.conversation = conversation
+    def begin(self, transcript: Transcript) -> None:
+        self.transcript = transcript
         self.unanswered: list[Message] = []  # the last request, if it failed
         # For the next message.
         self.images: list[Path] = []
@@ -49,7 +49,7 @@ class Talk:
         except BaseException:
             self._open(self.setup)
             raise
-        self.conversation.see_all()
+        self.transcript.see_all()
 
     def constrain(self, constraint: ConstraintFlags) -> None:
         self._bound |= {"grammar": None} | constraint.options()
@@ -59,7 +59,7 @@ class Talk:
         self.engine.close()
 
     def ask(self, text: str) -> None:
-        turns = self._with_attachments = self.conversation.with_question("\n\n".join([*self.texts, text]), self.images)
+        turns = self._with_attachments = self.transcript.with_question("\n\n".join([*self.texts, text]), self.images)
         try:
             self.reply(turns)
         except EngineError:  # they may be why it failed. After Ctrl-C they stay, until there is a reply.
@@ -74,7 +74,7 @@ class Talk:
 
     def reply(self, turns: list[Message]) -> None:
         is_attached, self.unanswered = turns is self._with_attachments, turns
-        messages, dropped = self.conversation.fit(turns, self._fits)
+        messages, dropped = self.transcript.fit(turns, self._fits)
         response = self.engine.chat(messages, **self._bound, **self.setup.options)
         if dropped:
             self.remark(f"The context is full: dropped the {dropped} oldest messages.")
@@ -85,7 +85,7 @@ class Talk:
         finally:
             response.cancel()
             if response.text or response.finish_reason != "cancelled":
-                self.conversation.commit(turns, response.text, dropped)
+                self.transcript.commit(turns, response.text, dropped)
                 if is_attached:
                     self.images, self.texts = [], []
                 self.unanswered = []
@@ -115,7 +115,7 @@ class Talk:
             engine.check_options(**setup.options)
             # Before anyone types: a model may have no template, or not see this conversation's images.
             engine.encode_chat(
-                [turn for turn in self.conversation.turns if isinstance(turn["content"], list)][:1] or "Hi"
+                [turn for turn in self.transcript.turns if isinstance(turn["content"], list)][:1] or "Hi"
             )
             self._bound = grammar | with_adapter(engine, setup.adapter)
         except BaseException:

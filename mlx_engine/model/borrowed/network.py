@@ -14,7 +14,7 @@ from mlx_engine.schedule.layout import SNAPSHOT
 from mlx_engine.schedule.plan import Moves, Span
 
 
-class Snapshots:
+class CacheCopies:
     """Each sequence's list of caches. Between calls its plain KV is taken out, so a copy holds only the rest."""
 
     kind = SNAPSHOT
@@ -42,9 +42,9 @@ class BorrowedNetwork:
     def __init__(self, weights: BorrowedWeights) -> None:
         self._model, self._rows = weights.tree, weights.architecture.rows
         buffers = {index: Buffers("full", formats) for index, formats in weights.kv.items()}
-        self._kv, self._snapshots = {index: each.held for index, each in buffers.items()}, Snapshots(self._model)
+        self._kv, self._snapshots = {index: each.held for index, each in buffers.items()}, CacheCopies(self._model)
         self.buffers = list(buffers.values())
-        self.states: list[Buffers | Snapshots] = [*self.buffers, self._snapshots]
+        self.states: list[Buffers | CacheCopies] = [*self.buffers, self._snapshots]
 
     def move(self, moves: Moves) -> None:
         make_moves(moves, self.states)

@@ -62,9 +62,8 @@ class UnifiedTower(Tower):
     defaults: ClassVar[dict[str, Any]] = _COMMON
 
     def encode(self, pixels: mx.array) -> Steps:
-        x = squares(pixels.astype(self.dtype), self.config["patch_size"] * self.config["pooling_kernel_size"]).flatten(
-            2
-        )
+        side = self.config["patch_size"] * self.config["pooling_kernel_size"]
+        x = squares(pixels.astype(self.dtype), side).flatten(2)
         (rows, columns, _), table = x.shape, self.get("pos_embedding")
         x = self.layer_norm("patch_ln2", self.linear("patch_dense", self.layer_norm("patch_ln1", x, 1e-5)), 1e-5)
         yield (x := self.layer_norm("pos_norm", x + (table[:columns, 0] + table[:rows, 1:]), 1e-5))

@@ -11,10 +11,8 @@ from mlx_engine.model.vision.tower import Steps, Tower, attend, gelu, squares
 
 class Siglip(Tower):
     def encode(self, pixels: mx.array) -> Steps:
-        patches, kernel = (
-            squares(pixels.astype(self.dtype), self.config["patch_size"]),
-            self.get("embeddings.patch_embedding.weight"),
-        )
+        patches = squares(pixels.astype(self.dtype), self.config["patch_size"])
+        kernel = self.get("embeddings.patch_embedding.weight")
         kernel = kernel if kernel.shape[-1] == 3 else kernel.transpose(0, 2, 3, 1)  # as MLX stores it, or as torch does
         x = patches.flatten(2).flatten(0, 1) @ kernel.flatten(1).T + self.get("embeddings.patch_embedding.bias")
         x = x + self.matrix("embeddings.position_embedding", x.shape[1])
@@ -42,11 +40,8 @@ class Gemma3Tower(Siglip):
     defaults |= {"num_attention_heads": 12, "patch_size": 16, "layer_norm_eps": 1e-6}
 
     def _project(self, grid: mx.array) -> mx.array:
-        pooled = (
-            squares(grid, len(grid) // math.isqrt(self.whole.get("mm_tokens_per_image", 256)))
-            .astype(mx.float32)
-            .mean(2)
-        )
+        side = len(grid) // math.isqrt(self.whole.get("mm_tokens_per_image", 256))
+        pooled = squares(grid, side).astype(mx.float32).mean(2)
         weight = 1 + self.get("mm_soft_emb_norm.weight").astype(mx.float32)
         normed = mx.fast.rms_norm(pooled.flatten(0, 1), weight, self.config["layer_norm_eps"])
         return normed.astype(self.dtype) @ self.get("mm_input_projection_weight")

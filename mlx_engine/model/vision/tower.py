@@ -64,11 +64,8 @@ class Tower(ABC):
         weight, scales = self.get(f"{name}.weight"), self._weights.get(f"{name}.scales")
         if scales is None:
             return weight
-        biases, group_size, bits = (
-            self._weights.get(f"{name}.biases"),
-            width // scales.shape[-1],
-            32 * weight.shape[-1] // width,
-        )
+        biases = self._weights.get(f"{name}.biases")
+        group_size, bits = width // scales.shape[-1], 32 * weight.shape[-1] // width
         mode = self._mode if biases is None else "affine"
         return mx.dequantize(weight, scales, biases, group_size=group_size, bits=bits, mode=mode).astype(self.dtype)
 

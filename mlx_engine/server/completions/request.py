@@ -100,7 +100,7 @@ class ChatRequest(Completing):
     tools: Items[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: protocol.Effort | None = None
     enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False

@@ -17,6 +17,16 @@ from mlx_engine.server.responses.events import Offered, ResponseEvents
 from mlx_engine.server.responses.items import as_messages, flat_name
 
 _INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_ECHOED = (
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "store",
+    "temperature",
+    "tool_choice",
+    "tools",
+    "top_p",
+)
 
 
 class Format(Body):
@@ -33,7 +43,7 @@ class Text(Body):
 
 
 class Reasoning(Body):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: protocol.Effort | None = None
     # The reasoning itself is always returned.
     summary: str = ""
     generate_summary: str = ""
@@ -176,15 +186,5 @@ def _grammar(syntax: str, definition: str) -> Grammar:
 
 def _echo(body: ResponsesRequest, model: str) -> Json:
     """The settings that a response repeats."""
-    names = {
-        "temperature",
-        "top_p",
-        "max_output_tokens",
-        "tools",
-        "tool_choice",
-        "parallel_tool_calls",
-        "store",
-        "metadata",
-    }
     optional = {name: getattr(body, name) or None for name in ("instructions", "previous_response_id")}
-    return {"model": model, **{name: getattr(body, name) for name in sorted(names)}, **optional}
+    return {"model": model, **{name: getattr(body, name) for name in _ECHOED}, **optional}

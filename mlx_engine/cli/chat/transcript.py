@@ -11,7 +11,7 @@ from mlx_engine.errors import InvalidRequestError, one_line
 from mlx_engine.text import strict_json
 
 
-class Conversation:
+class Transcript:
     """Turns dropped from the context are still saved. An image is kept as a data: URL."""
 
     def __init__(self, system: str | None) -> None:

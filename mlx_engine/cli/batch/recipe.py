@@ -79,7 +79,7 @@ class Template:
 
 
 @dataclass(frozen=True)
-class Job:
+class Recipe:
     """What the command line says about every request."""
 
     template: Template | None
@@ -88,7 +88,6 @@ class Job:
     raw: bool
     options: dict[str, Any]
     folder: Path  # from which the paths of images start
-
     labels: list[str]  # to classify with, in place of replying
     reads_cells: bool  # of a table, in which every value is text
 
