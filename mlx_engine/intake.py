@@ -72,7 +72,9 @@ class Intake:
         limit = min(self.max_length, len(prompt.ids) + (options.max_tokens or self.max_length))
         seed = secrets.randbits(64) if options.seed is None else options.seed
         compact = replace(prompt, ids=array("i", prompt.ids))
-        return Request(compact, options, len(prompt.ids) + room if room else limit, seed, adapter)
+        return Request(
+            compact, options, len(prompt.ids) + room if room else limit, seed, adapter, self.max_length - limit
+        )
 
     def chat_prompt(self, conversation: Conversation, must_fit: bool = True) -> tuple[Prompt, Rendered]:
         parts = (str(part) for message in conversation.messages for part in message.values())

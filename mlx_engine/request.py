@@ -194,3 +194,4 @@ class Request:
     max_length: int  # of the prompt and the reply together
     seed: int  # the caller's, or a random one
     adapter: Adapter | None = None
+    spare: int = 0  # the tokens past `max_length` for which the context and the budget have room

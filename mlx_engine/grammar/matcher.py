@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from mlx_engine.errors import GrammarError, LossyEncodingError, one_line
 from mlx_engine.grammar.lark import Lark, TokenReference, contested
 from mlx_engine.text.tokenizer import TextTokenizer
-from mlx_engine.text.vocabulary import THINK_TAGS
 
 Mask = NDArray[np.bool_]  # true for each token that may come next
 
@@ -68,6 +67,7 @@ class TokenTable:
         self.bytes, self.encode = table, encode
         self.unwritten = [row for row, data in enumerate(table) if not data]
         self._control_ids, self._find = control_ids, find
+        self._matching: dict[bytes, NDArray[np.intp]] = {}
         markers = (row for row in marker_ids if row < self.rows and table[row] and row not in eos_ids)
         self.spellings = {row: ids for row in markers if (ids := encode(table[row].decode()))}
         # 0xFF is llguidance's mark for a control token, and is never part of UTF-8.
@@ -109,17 +109,12 @@ class TokenTable:
         table = [bytes([byte]) for byte in range(256)] + [name.encode() for name in names]
         return cls(table, ids.values(), (), lambda text: list(text.encode()), ids.get)
 
-    @cached_property
-    def after_digits(self) -> list[int]:
-        """The tokens with which a fraction or an exponent starts."""
-        starts = re.compile(rb"\.[0-9]*|[eE][+-]?[0-9]*").fullmatch
-        return [row for row, data in enumerate(self.bytes) if starts(data)]
-
-    def markers_within(self, mask: Mask) -> list[int]:
-        """Those whose characters could start here. In reasoning there are none: a call there should end it first."""
-        if (end := self._find(THINK_TAGS[1])) in self.spellings and mask[end]:
-            return []
-        return [row for row, ids in self.spellings.items() if mask[ids[0]]]
+    def matching(self, pattern: bytes) -> NDArray[np.intp]:
+        """The tokens whose bytes match it in full."""
+        if pattern not in self._matching:
+            matches = re.compile(pattern, re.DOTALL).fullmatch
+            self._matching[pattern] = np.flatnonzero([bool(matches(data)) for data in self.bytes])
+        return self._matching[pattern]
 
     def spell(self, token: TokenReference) -> str:
         found = self._find(token.id_or_name) if isinstance(token.id_or_name, str) else token.id_or_name

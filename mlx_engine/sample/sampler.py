@@ -23,6 +23,7 @@ class Draw(NamedTuple):
     position: int
     penalties: Penalties | None = None
     mask: NDArray[np.bool_] | None = None  # the tokens that a grammar allows
+    instead: NDArray[np.bool_] | None = None  # if given, the pick is free, and these stand in for one that is masked
 
 
 class Pick(NamedTuple):
@@ -61,7 +62,7 @@ class Sampler:
         # One NaN or infinity spoils the sum, whereas argmax would quietly pick something.
         totals = logits.sum(axis=-1)
         allowed = logits if self._padding is None else logits + self._padding
-        tokens = _pick(_masked(penalised(allowed, [draw.penalties for draw in draws]), draws), draws)
+        tokens = _pick_within_masks(penalised(allowed, [draw.penalties for draw in draws]), draws)
         asked = ((index, draw.options.logprobs) for index, draw in enumerate(draws))
         alternatives = {index: min(count, self._token_count) for index, count in asked if count is not None}
         logprobs: tuple[mx.array, ...] = ()
@@ -83,11 +84,20 @@ class Sampler:
         return [list(zip(ids, values, strict=True)) for ids, values in zip(*map(to_list, found), strict=True)]
 
 
-def _masked(logits: mx.array, draws: Sequence[Draw]) -> mx.array:
-    if all(draw.mask is None for draw in draws):
+def _pick_within_masks(logits: mx.array, draws: Sequence[Draw]) -> mx.array:
+    tokens = _pick(_masked(logits, [draw.mask if draw.instead is None else draw.instead for draw in draws]), draws)
+    if indices := [index for index, draw in enumerate(draws) if draw.instead is not None]:
+        own, places = [draws[index] for index in indices], mx.array(indices)
+        free, masks = _pick(_take(logits, indices), own), from_numpy(np.array([draw.mask for draw in own]))
+        tokens[places] = mx.where(mx.take_along_axis(masks, free[:, None], axis=1)[:, 0], free, tokens[places])
+    return tokens
+
+
+def _masked(logits: mx.array, masks: Sequence[NDArray[np.bool_] | None]) -> mx.array:
+    if all(mask is None for mask in masks):
         return logits
     free = np.ones(logits.shape[1], np.bool_)
-    return mx.where(from_numpy(np.stack([free if d.mask is None else d.mask for d in draws])), logits, -mx.inf)
+    return mx.where(from_numpy(np.stack([free if mask is None else mask for mask in masks])), logits, -mx.inf)
 
 
 def _pick(logits: mx.array, draws: Sequence[Draw]) -> mx.array:

@@ -66,7 +66,7 @@ class Memory:
 
     def soon(self, sequence: Sequence) -> int:
         """Its size once it has grown by a block."""
-        length = min(sequence.length + self.layout.block, sequence.request.max_length - 1)
+        length = min(sequence.length + self.layout.block, sequence.max_length - 1)
         return max(self.layout.least_size(length, sequence.request.prompt.least_chunk), self.size_of(sequence))
 
     def can_resume(self, sequence: Sequence, position: int) -> bool:

@@ -227,7 +227,7 @@ class Scheduler(Generic[S]):
 
     def _give(self, sequence: S, count: int) -> int:
         """Gives a sequence up to `count` tokens of the pass, and says how many. Newer ones yield their memory."""
-        if sequence.is_paused or sequence.length >= sequence.request.max_length:
+        if sequence.is_paused or sequence.length >= sequence.max_length:
             return 0  # it is not ready for a token, or its last one is on the way
         if not (count := self._chunk(sequence, count)):
             return 0

@@ -61,6 +61,10 @@ class Sequence:
         return len(self.tokens) + self.unread
 
     @property
+    def max_length(self) -> int:
+        return self.request.max_length
+
+    @property
     def uncomputed(self) -> int:
         return len(self.tokens) + self.unread - self.computed
 

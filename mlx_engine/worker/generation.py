@@ -10,8 +10,8 @@ from mlx_engine.chat.turn import ReplyForm
 from mlx_engine.chat.writer import Writer
 from mlx_engine.errors import EngineError
 from mlx_engine.grammar.helper import Helper
-from mlx_engine.grammar.matcher import Mask, Matcher
-from mlx_engine.grammar.trial import Trial
+from mlx_engine.grammar.matcher import Matcher
+from mlx_engine.grammar.trial import LONGEST_TRIAL, Masks, Trial
 from mlx_engine.request import Request
 from mlx_engine.response.chunks import FinishReason, Outcome, TokenLogprob
 from mlx_engine.sample.penalties import Penalties
@@ -66,6 +66,11 @@ class Generation(Job):
         self._first_token_at: float | None = None
 
     @property
+    def max_length(self) -> int:
+        """Tokens on trial may pass the limit, since they may yet be taken back."""
+        return self.request.max_length + (min(self.request.spare, LONGEST_TRIAL) if self._held else 0)
+
+    @property
     def candidate(self) -> Candidate:
         """For guesses. A reply whose masks are slow takes none."""
         is_slow = self._helper and (self.is_paused or self._helper.is_slow)
@@ -87,7 +92,7 @@ class Generation(Job):
         self._penalties = Penalties(options, self.request.prompt.ids) if Penalties.are_needed(options) else None
         if start:
             self._matcher, self._helper = start.fork(), Helper(pool)
-            self._trial = Trial(self._matcher, start.plain and start.plain.fork()) if self._form.has_schemas else None
+            self._trial = Trial(self._matcher, start.plain and start.plain.fork(), self._form.has_schemas)
         if speculates and self.request.max_length - len(self.tokens) > 2:
             self._guesser = Guesser(self.tokens, self._matcher.forced_tokens if self._matcher else None)
 
@@ -96,23 +101,19 @@ class Generation(Job):
         if not guesses:
             return []
         draft = list(takewhile(lambda token: token >= 0 and token not in self._eos_ids, guesses[: self.candidate.room]))
-        constraint = self._trial or self._matcher
-        return draft[: constraint.count_allowed(draft)] if constraint and draft else draft
+        return draft[: self._trial.count_allowed(draft)] if self._trial and draft else draft
 
     def draws(self, guesses: Tokens[int]) -> list[Draw]:
         """How to pick the next token, and the one after each guess should that guess be right."""
-        constraint, penalties, request = self._trial or self._matcher, self._penalties, self.request
-        draws = [
-            Draw(request.options, request.seed, len(self.tokens), penalties, constraint.mask() if constraint else None)
-        ]
-        masks: Iterable[Mask | None] = repeat(None)
-        if self._helper and self._matcher and guesses:
-            masks = self._helper.masks_after(self._matcher, list(guesses))
-        for guess, mask in zip(guesses, masks, strict=False):
-            if self._trial and mask is not None:
-                mask = self._trial.widened(mask, self._tokenizer.id_to_bytes(guess))
-            penalties = penalties.after(guess) if penalties else None
-            draws.append(draws[-1]._replace(position=draws[-1].position + 1, penalties=penalties, mask=mask))
+        trial, penalties, request = self._trial, self._penalties, self.request
+        masks: Iterable[Masks] = repeat(Masks())
+        if trial and self._helper and self._matcher:
+            first, later = trial.masks(), self._helper.masks_after(self._matcher, list(guesses)) if guesses else []
+            masks = [first, *map(trial.widened, later, map(self._tokenizer.id_to_bytes, guesses))]
+        draws: list[Draw] = []
+        for guess, each in zip((None, *guesses), masks, strict=False):
+            penalties = penalties.after(guess) if penalties and guess is not None else penalties
+            draws.append(Draw(request.options, request.seed, len(self.tokens) + len(draws), penalties, *each))
         return draws
 
     def accept(self, pick: Pick, is_last: bool) -> Verdict | None:
@@ -138,23 +139,24 @@ class Generation(Job):
 
     def _follow(self, pick: Pick, is_last: bool) -> Verdict:
         """Takes a token under a constraint, and makes the next mask ready."""
+        assert self._trial and self._writer
         picks, self._held = (*self._held, pick), ()
         verdict: Verdict = 0
-        if self._trial and (len(picks) > 1 or pick.token not in self._eos_ids):
-            ruling = self._trial.judge(pick.token, may_hold=len(self.tokens) < self.request.max_length)
-            if ruling == "undo":
-                picks, verdict = (), len(picks)
-            elif ruling == "hold":
-                picks, self._held = (), picks
+        ruling = self._trial.judge(pick.token) if len(picks) > 1 or pick.token not in self._eos_ids else "take"
+        if ruling == "undo":
+            picks, verdict = (), len(picks)
+        elif ruling == "hold":
+            picks, self._held = (), picks
+            if len(self.tokens) >= self.max_length:
+                return self._writer.close("length")
         for each in picks:
-            if reason := self._take(each, is_newest=each is pick):
+            if reason := self._take(each):
                 return reason
-        constraint = self._trial or self._matcher
-        if constraint and (is_last or verdict):
-            constraint.mask()
+        if is_last or verdict:
+            self._trial.masks()
         return verdict
 
-    def _take(self, pick: Pick, is_newest: bool = True) -> FinishReason | None:
+    def _take(self, pick: Pick) -> FinishReason | None:
         """Gives the reason if the reply ends here."""
         assert self._writer is not None
         if pick.token in self._eos_ids:
@@ -164,9 +166,9 @@ class Generation(Job):
             self._penalties.count(pick.token)
         if self._matcher:
             self._matcher.accept(pick.token)
-        is_full = is_newest and len(self.tokens) >= self.request.max_length
         if self._writer.add(pick.token, pick.logprobs):
             return self._writer.close("stop")
+        is_full = self.prompt_length + self._writer.token_count >= self.request.max_length
         is_last_chance = is_full or not self._eos_ids
         waits = self._trial and self._trial.may_go_on and not is_last_chance
         if self._matcher and not waits and self._matcher.is_finished(thorough=is_last_chance):

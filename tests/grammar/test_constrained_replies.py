@@ -65,7 +65,7 @@ def test_parsed_gives_the_pydantic_object_or_the_json_value(engine):
 
 
 def test_parsed_raises_if_the_reply_was_cut_short_or_had_no_schema(engine):
-    cut = engine.complete(PROMPT, schema={"type": "integer", "minimum": 1}, max_tokens=2, logit_bias=tiny.NO_EOS)
+    cut = engine.complete(PROMPT, schema={"type": "integer", "minimum": 100}, max_tokens=2, logit_bias=tiny.NO_EOS)
     with pytest.raises(GrammarError, match="cut short"):
         _ = cut.parsed
     for options in ({}, {"grammar": Grammar.choice(["1"])}):

@@ -6,6 +6,7 @@ import re
 import pytest
 
 import mlx_engine
+from mlx_engine import Grammar
 from mlx_engine.grammar.matcher import TokenTable
 from tests import scripted, tiny
 from tests.scripted import calls, spell_call, tool
@@ -50,6 +51,16 @@ def test_within_a_string_a_marker_is_its_characters(qwen, reply, tag):
 def test_so_it_is_in_an_answer_beside_tools(reply):
     response = reply("Use {tag} here.", tools=WRITE)
     assert (response.text, response.reasoning) == ("Use <think> here.", "")
+
+
+@pytest.mark.parametrize("grammar", [Grammar.regex(".*"), Grammar.gbnf("root ::= [^\\n]+")], ids=["regex", "gbnf"])
+def test_and_under_any_other_constraint(reply, grammar):
+    assert reply("a {tag} b", grammar=grammar, thinking=False).text == "a <think> b"
+    assert reply("{tag}", "<tool_call>", grammar=Grammar.choice(["<tool_call>", "other"])).text == "<tool_call>"
+
+
+def test_and_in_reasoning(reply):
+    assert reply("<think>\nA {tag} tag.\n</think>\n\nOk", tools=WRITE).reasoning == "A <think> tag."
 
 
 def test_it_stays_masked_where_its_characters_would_break_the_schema(reply):

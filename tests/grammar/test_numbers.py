@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import mlx_engine
 from mlx_engine import Grammar, GrammarError
+from tests.scripted import script
 
 UNIT = {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}
 CENTS = {"type": "number", "multipleOf": 0.01, "exclusiveMaximum": 100}
@@ -72,11 +74,12 @@ def test_an_integer_in_another_spelling_keeps_its_value(ask, says, digits):
     [
         ("[0.5e3]", {"items": {"type": "integer"}}),
         ("0.5e3", {"type": "integer"}),
+        ("-0.5e3", {"type": "integer"}),
         ("50e-1", {"enum": [5, 50]}),
     ],
 )
 def test_an_integer_whose_start_was_sent_and_is_wrong_is_an_error(ask, says, schema):
-    with pytest.raises(GrammarError, match=re.escape(says.strip("[]"))):
+    with pytest.raises(GrammarError, match=re.escape(says.strip("[-]"))):
         _ = ask("plain", says, schema=schema).text
 
 
@@ -88,4 +91,70 @@ def test_a_zero_that_starts_no_other_integer_ends_the_reply(ask, says, max_token
 
 @pytest.mark.parametrize("max_tokens", [2, 3, 4, 20])
 def test_what_is_no_integer_is_taken_back_whatever_the_limit(ask, max_tokens):
-    assert ask("plain", "2.5e0", schema={"type": "integer"}, max_tokens=max_tokens).text.isdecimal()
+    response = ask("plain", "2.5e0", schema={"type": "integer"}, max_tokens=max_tokens)
+    assert (response.text, response.finish_reason) == ("2", "stop")
+
+
+@pytest.mark.parametrize("max_tokens", [2, 3, 4, 5])
+def test_a_limit_cuts_an_integer_in_another_spelling_as_it_would_cut_its_digits(ask, max_tokens):
+    response = ask("plain", "2.5e3", schema={"type": "integer"}, max_tokens=max_tokens)
+    assert (response.text, response.finish_reason) == ("2500"[:max_tokens], "stop" if max_tokens > 4 else "length")
+
+
+def test_the_end_of_the_context_cuts_a_trial_short(checkpoint, monkeypatch):
+    with mlx_engine.load(checkpoint(), context_length=8) as engine:
+        script(monkeypatch, engine, "2.5e3")
+        response = engine.complete([5] * 5, schema={"type": "integer"})
+        assert (response.text, response.finish_reason) == ("2", "length")
+
+
+@pytest.mark.usefixtures("cheap_drafts")
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize(
+    ("says", "schema", "value"),
+    [
+        *((f"42{end}", {"type": "integer"}, 42) for end in ("\n", ". Done", ", or so", " kg", "%")),
+        ("0.9\n", UNIT, 0.9),
+        ("10\n", {"enum": [10, 107]}, 10),
+        ("[42 ]", {"type": "array", "items": {"type": "integer"}, "maxItems": 1}, [42]),
+        ('{"a": 42, "b', {"type": "object", "properties": {"a": {}}, "additionalProperties": False}, {"a": 42}),
+    ],
+)
+def test_a_number_that_the_model_ends_in_a_forbidden_way_gains_no_digit(engines, ask, says, schema, value, temperature):
+    second_choice = {
+        engines("plain").tokenizer.token_to_id(char): bias for char, bias in (("7", 50), ("]", 20), ("}", 20))
+    }
+    assert ask("plain", says, schema=schema, logit_bias=second_choice, temperature=temperature).parsed == value
+
+
+def test_a_separator_of_thousands_does_not_end_a_number(engines, ask):
+    zero = {engines("plain").tokenizer.token_to_id("0"): 50}
+    assert ask("plain", "1,00", schema={"type": "integer"}, logit_bias=zero).parsed == 1000
+
+
+def test_digits_in_a_string_are_no_number(engines, ask):
+    seven = {engines("plain").tokenizer.token_to_id("7"): 50}
+    assert ask("plain", '"1e3"', schema={"type": "string", "pattern": "^[0-9]+$"}, logit_bias=seven).parsed == "173"
+
+
+@pytest.mark.usefixtures("cheap_drafts")
+@pytest.mark.parametrize(
+    ("says", "members"),
+    [
+        ("1e-3", [0.1, 0.001, 1]),
+        ("1e-4", [0.0001, 0.00001]),
+        ("0.00005", [5, 5e-05]),
+        ("1.5e3", [1.5, 1500]),
+        ("1.50", [1.5, 1.55]),
+        ("1", [0.001, 1]),
+    ],
+)
+def test_a_listed_number_may_be_spelt_in_any_way(ask, says, members):
+    assert ask("plain", says, schema={"enum": members}).parsed == float(says)
+    assert ask("plain", f"[{says}]", schema={"items": {"enum": members}}).parsed == [float(says)]
+
+
+def test_a_real_model_that_ends_a_number_with_a_line_break_keeps_it(smol_folder):
+    with mlx_engine.load(smol_folder) as engine:
+        asked = {"schema": {"type": "integer", "minimum": 0, "maximum": 1000}, "temperature": 0}
+        assert engine.complete("Ages:\n31\n31\n31\n", **asked).parsed == 31

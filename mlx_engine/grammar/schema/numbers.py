@@ -12,6 +12,7 @@ from typing import Any, Self
 from mlx_engine.grammar.schema.strings import json_rule
 
 _MOST_LISTED = 2000
+_MOST_RESPELT = 256
 _LARGEST = sys.float_info.max
 _LARGEST_EXACT = 2**53 - 1  # llguidance holds its bounds as floats
 _BOUND_DIGITS = 40
@@ -62,7 +63,7 @@ class Number:
             bounds = zip(("minimum", "maximum"), self.integers, strict=True)
             exact = {name: bound for name, bound in bounds if abs(bound) <= _LARGEST_EXACT}
             return json_rule({"type": "integer", "multipleOf": step.numerator, **exact})
-        spellings = _signed(*self.integers, "0", _whole)
+        spellings = _signed(*self.integers, "-?0" if self.integers[0] < 0 else "0", _whole)
         if self.floats:
             spellings += _signed(*self.floats, r"-?0\.0+", _with_point)
         if step and self.floats:
@@ -83,6 +84,15 @@ class Number:
         assert self.step
         low, high = map(as_fraction, self.floats or self.integers)
         return range(math.ceil(low / self.step), math.floor(high / self.step) + 1)
+
+
+def other_spellings(listed: list[Any]) -> tuple[str, str] | None:
+    """Of an enum that has fractions, as plain and as scientific terminals: 5e-05 is 0.00005, and 0.001 is 1e-3."""
+    values = [value for value in listed if type(value) is float or (type(value) is int and abs(value) < _LARGEST_EXACT)]
+    if len(values) > _MOST_RESPELT or all(value == int(value) for value in values):
+        return None
+    plain = [each for v in values if type(v) is float for each in _signed(v, v, r"-?0\.0+", _with_point)]
+    return _terminal(plain), _terminal([each for v in map(float, values) for each in _signed(v, v, None, _scientific)])
 
 
 def _lower_bounds(schemas: list[dict[str, Any]], inclusive: str, exclusive: str, sign: int) -> tuple[int, float]:

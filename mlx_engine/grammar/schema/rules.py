@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlx_engine.grammar.lark import BARE_KEY_END, DETOUR, literal
-from mlx_engine.grammar.schema.numbers import Number
+from mlx_engine.grammar.schema.numbers import Number, other_spellings
 from mlx_engine.grammar.schema.shapes import Array, Constant, Object, Option, Shape, Text
 from mlx_engine.grammar.schema.strings import string_rule
 
@@ -52,6 +52,8 @@ class Rules:
             constants = [option.value for option in shape.options if isinstance(option, Constant)]
             words = [word for value in constants for word in self._words(value)]
             bodies = [self._terminal(" | ".join(words))] if words else []
+            if spellings := other_spellings(constants):
+                bodies.append(self._rule(DETOUR.join(map(self._terminal, spellings))))
             bodies += [self._constant(value) for value in constants if not self._words(value)]
             bodies += [self._option(option) for option in shape.options if not isinstance(option, Constant)]
             self.lines.append(f"{self._names[shape]}: {' | '.join(bodies)}")
