@@ -8,7 +8,7 @@ import regex
 
 from mlx_engine.chat.dialect import Dialect
 from mlx_engine.chat.formats import harmony
-from mlx_engine.chat.formats.calling import BLANK, Arguments
+from mlx_engine.chat.formats.calling import BLANK, PROSE, Arguments
 from mlx_engine.chat.prompt import Reasoning
 from mlx_engine.chat.tools import Tool
 from mlx_engine.errors import EngineError
@@ -109,6 +109,10 @@ class Splitter:
     def _answer(self, pieces: Pieces, final: bool) -> bool:
         opening = self._sign(self._calling.opening)
         before, found, after = self._held.partition(opening) if self._seeks_calls else (self._held, "", "")
+        if found and (prose := self._calling.is_quotable and regex.match(PROSE, after, partial=not final)):
+            if not prose.partial:  # the grammar allows it only where the opening is quoted
+                pieces.text, self._held = pieces.text + before + found, after
+            return not prose.partial
         if found:
             pieces.text += before.rstrip()
             self._held, self._read = after, self._call

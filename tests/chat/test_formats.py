@@ -208,3 +208,20 @@ def test_the_tool_use_template_is_used_when_there_are_tools(folder, is_file):
     with mlx_engine.load(folder) as engine:
         assert engine.tokenizer.decode(prompt_of(engine, "Hi")) == "[Hi]"
         assert engine.tokenizer.decode(prompt_of(engine, "Hi", tools=CLOCK)).startswith('[{"type": "function"')
+
+
+@pytest.mark.parametrize("family", ["qwen", "xml", "plain"])  # as a token, and as text
+@pytest.mark.parametrize("text", ["Qwen uses `<tool_call>` tags.", "The <tool_call> tag, or '<tool_call>'."])
+def test_prose_about_the_opening_of_a_call_is_no_call(ask, family, text):
+    answer = ask(family, text, tools=CLOCK)
+    assert (answer.text, answer.tool_calls, answer.finish_reason) == (text, [], "stop")
+    for gap in ("\n", " ", ""):
+        calling = ask(family, text + gap + spell_call(family, "clock", {}), tools=CLOCK)
+        assert (calling.text, calls(calling)) == (text, [("clock", {})])
+
+
+@pytest.mark.parametrize("family", ["qwen", "plain"])
+@pytest.mark.parametrize("before", ["", "Let me see.\n"])
+def test_an_opening_that_starts_a_line_is_always_held_to_a_call(ask, family, before):
+    response = ask(family, f"{before}<tool_call> clock()", tools=[tool("clock", {})], parallel_tool_calls=False)
+    assert (response.text, calls(response)) == (before.strip(), [("clock", {})])

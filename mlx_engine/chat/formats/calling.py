@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from mlx_engine.chat.messages import Message
 from mlx_engine.chat.tools import Tool, Toolbox
-from mlx_engine.grammar.lark import literal
+from mlx_engine.grammar.lark import TEXT, literal
 
 if TYPE_CHECKING:
     from mlx_engine.chat.reply_grammar import GrammarWriter
     from mlx_engine.grammar.schema.rules import Rules
 
 BLANK = r"[ \t\n]{0,8}"  # what a model may write before a marker that is only text
+# After an opening in the middle of a line, this shows that the model is only talking about it.
+PROSE = r"""(?:[`'",.;:)]| [a-z])"""
 Declarations = list[dict[str, Any]]
 Sign = Callable[[str], str]  # gives what stands for a marker in a reply's text
 
@@ -34,6 +36,7 @@ class Calling(ABC):
     divider = tail = closing = ""
     between = ""  # two calls
     other_markers: tuple[str, ...] = ()
+    is_quotable = False  # whether people write its opening in prose
     has_channels = False  # whether reasoning and answers are marked in the same way as calls
 
     @abstractmethod
@@ -65,7 +68,17 @@ class Calling(ABC):
         calls = self.calls(writer, writer.rule("call", self.call(writer, toolbox)), toolbox.is_parallel)
         if toolbox.is_required or has_schema:
             return f"{writer.marker(self.opening)} {calls}" + " | answer" * has_schema
-        return f"{(free := writer.free_text())} | {writer.text_up_to(self.opening, 'lead', free)} {calls}"
+
+        def text_then_calls(name: str, text: str) -> str:
+            endings = [text, f"{writer.text_up_to(self.opening, f'{name}_lead', text)} {calls}"]
+            if self.is_quotable:
+                within_line = writer.rule(f"{name.upper()}_WITHIN_LINE", rf"{text} & /(?s:.*)[^\n]/")
+                endings.append(f"{writer.text_up_to(self.opening, f'{name}_quote', within_line)} prose")
+            return writer.rule(name, " | ".join(endings))
+
+        if self.is_quotable:
+            text_then_calls("prose", writer.rule("PROSE", f"/{PROSE}/ {TEXT}"))
+        return text_then_calls("free", writer.free_text())
 
     def calls(self, writer: "GrammarWriter", call: str, is_parallel: bool) -> str:
         """After the first opening."""

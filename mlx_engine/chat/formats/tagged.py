@@ -8,6 +8,7 @@ from mlx_engine.chat.formats.calling import Calling
 class Tagged(Calling):
     opening, closing, between = "<tool_call>", "</tool_call>", "\n"
     head, tail = '\n{"name": "NAME", "arguments": ', "}\n"
+    is_quotable = True
 
     def is_in(self, template: str, controls: Collection[str]) -> bool:
         return self.opening in template and "tools" in template and '"arguments"' in template

@@ -20,6 +20,7 @@ _KEY = re.compile("([^\n]*)>\n")
 class Xml(Calling):
     opening, closing, between = "<tool_call>", "</tool_call>", "\n"
     head, tail = "\n<function=NAME>", ">\n"
+    is_quotable = True
 
     def is_in(self, template: str, controls: Collection[str]) -> bool:
         return self.opening in template and "<function=" in template and "<parameter=" in template
