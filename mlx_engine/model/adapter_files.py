@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from mlx_engine.errors import ModelLoadError
 from mlx_engine.hub import ADAPTER_CONFIG, MLX_LM_ADAPTER, PEFT_ADAPTER, ModelFiles
-from mlx_engine.model.adapter_base import FLOAT_TYPES, IN_A_LAYER, as_floats, check_base
+from mlx_engine.model.adapter_base import check_base
+from mlx_engine.model.first_rows import FLOAT_TYPES, IN_A_LAYER, as_floats
 from mlx_engine.settings import Source
 
 Matrix = NDArray[np.float32]
@@ -46,8 +47,6 @@ class AdapterFile:
         is_peft = "peft_type" in config
         if not (path := files.folder / (PEFT_ADAPTER if is_peft else MLX_LM_ADAPTER)).exists():
             raise ModelLoadError(f"{files.name} has no {path.name}. Save the adapter as safetensors.")
-        if declared := config.get("base_model_name_or_path" if is_peft else "model"):
-            check_base(files.name, str(declared), base)
         try:
             scale = _peft_scale(files.name, config) if is_peft else _mlx_lm_scale(files.name, config)
             pairs = _pairs(files.name, dict(safetensors.deserialize(data := path.read_bytes())), is_peft, scale)
@@ -57,6 +56,8 @@ class AdapterFile:
             raise files.damaged(ADAPTER_CONFIG, error) from error
         if not is_peft and (last := max(int(key.partition(".")[0]) for key in pairs)) != layers - 1:
             raise ModelLoadError(f"{files.name} is for a model of {last + 1} layers, and {base.name} has {layers}.")
+        if declared := config.get("base_model_name_or_path" if is_peft else "model"):
+            check_base(files, str(declared), base, {key: pair.down @ pair.up[:, 0] for key, pair in pairs.items()})
         return cls(files.name, hashlib.sha256(json.dumps(config).encode() + data).digest(), pairs)
 
 

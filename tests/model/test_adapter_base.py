@@ -1,6 +1,9 @@
+import json
 import shutil
+from pathlib import Path
 
 import mlx.core as mx
+import numpy as np
 import pytest
 from huggingface_hub import constants
 from mlx import nn
@@ -11,15 +14,19 @@ import mlx_engine
 from mlx_engine import ModelLoadError
 from mlx_engine.hub import ModelFiles
 from mlx_engine.model.adapter_base import check_base
+from mlx_engine.model.first_rows import first_rows
 from tests import adapters, tiny
 
+FORMATS = [*((bits, "affine") for bits in (2, 3, 4, 6, 8)), (4, "mxfp4"), (4, "nvfp4"), (8, "mxfp8")]
 
-def converted(source, target, dtype=mx.bfloat16, bits=None):
+
+def converted(source, target, dtype=mx.bfloat16, bits=None, mode="affine"):
     model = load_model(shutil.copytree(source, target))[0]
     model.set_dtype(dtype)
     if bits:
-        nn.quantize(model, 32, bits)
-        tiny.edit_json(target / "config.json", quantization={"bits": bits, "group_size": 32})
+        quantization = {"bits": bits, "group_size": 16 if mode == "nvfp4" else 32, "mode": mode}
+        nn.quantize(model, **quantization)
+        tiny.edit_json(target / "config.json", quantization=quantization)
     mx.save_safetensors(str(target / "model.safetensors"), dict(tree_flatten(model.parameters())))
     return target
 
@@ -32,8 +39,9 @@ def tuned(source, target, part):
     return target
 
 
-def check(declared, base):
-    check_base("a", str(declared), ModelFiles.locate(base))
+def check(declared, base, adapter=Path("/a")):
+    files = base if isinstance(base, ModelFiles) else ModelFiles.locate(base)
+    check_base(ModelFiles("a", adapter), str(declared), files, {})
 
 
 @pytest.mark.parametrize("part", ["input_layernorm", "self_attn.q_proj"])
@@ -44,9 +52,55 @@ def test_a_folder_of_the_same_shapes_and_name_but_other_weights_is_refused(check
         engine.load_adapter(tmp_path / "a")
 
 
-@pytest.mark.parametrize(("dtype", "bits"), [(mx.float16, None), *((mx.bfloat16, b) for b in (None, 2, 3, 4, 6, 8))])
-def test_a_converted_copy_is_the_same_model_under_any_name(checkpoint, tmp_path, dtype, bits):
-    copy = converted(checkpoint(), tmp_path / "mlx_model", dtype, bits)
+@pytest.mark.parametrize(("bits", "mode"), FORMATS)
+def test_a_quantised_row_is_read_as_mlx_reads_it(checkpoint, tmp_path, bits, mode):
+    copy = converted(checkpoint(), tmp_path / "copy", mx.float32, bits, mode)
+    linear = load_model(copy)[0].layers[1].mlp.down_proj
+    expected = linear(mx.eye(linear.weight.shape[1] * 32 // bits))[:, 0]
+    np.testing.assert_allclose(first_rows(ModelFiles.locate(copy))["1.mlp.down_proj"].values, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("bits", "mode"), FORMATS[2:])
+def test_a_copy_that_has_the_adapter_fused_in_is_refused_however_it_is_quantised(checkpoint, tmp_path, bits, mode):
+    adapters.write(tmp_path / "a", checkpoint())
+    config = json.loads((path := tmp_path / "a/adapter_config.json").read_text())
+    tiny.edit_json(path, lora_parameters=config["lora_parameters"] | {"scale": 0.15})
+    halves = mx.load(str(tmp_path / "a/adapters.safetensors"))
+
+    def fuse(weights):
+        for name in (name.removesuffix("lora_a") for name in halves if name.endswith("lora_a")):
+            weights[f"{name}weight"] += 0.15 * (halves[f"{name}lora_a"] @ halves[f"{name}lora_b"]).T
+
+    tiny.edit_weights(fused := shutil.copytree(checkpoint(), tmp_path / "fused"), fuse)
+    with mlx_engine.load(converted(checkpoint(), tmp_path / "right", bits=bits, mode=mode)) as engine:
+        engine.load_adapter(tmp_path / "a")
+    wrong = converted(fused, tmp_path / "wrong", bits=bits, mode=mode)
+    with mlx_engine.load(wrong) as engine, pytest.raises(ModelLoadError, match=r"fused in already|other weights"):
+        engine.load_adapter(tmp_path / "a")
+
+
+def test_a_relative_path_starts_where_the_adapter_was_trained(checkpoint, tmp_path, monkeypatch):
+    right = shutil.copytree(checkpoint(), tmp_path / "one/mlx_model")
+    wrong = tuned(checkpoint(), tmp_path / "two/mlx_model", "input_layernorm")
+    monkeypatch.chdir(wrong.parent)
+    check("mlx_model", right, tmp_path / "one/runs/adapters")
+    with pytest.raises(ModelLoadError, match="has other weights"):
+        check("mlx_model", wrong, tmp_path / "one/runs/adapters")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ModelLoadError, match="may be another"):
+        check("mlx_model", wrong)
+
+
+@pytest.mark.parametrize("suffix", ["nvfp4", "mixed-3-6bit", "FP8", "MLX-4bit-DWQ", "qat-q4_0-unquantized"])
+def test_words_that_say_how_a_model_is_stored_are_no_part_of_its_name(checkpoint, suffix):
+    check("test/Qwen3-4B", ModelFiles(f"other/Qwen3-4B-{suffix}", checkpoint()))
+
+
+@pytest.mark.parametrize(
+    "conversion", [(mx.float16,), (mx.bfloat16,), *((mx.bfloat16, *each) for each in FORMATS)], ids=str
+)
+def test_a_converted_copy_is_the_same_model_under_any_name(checkpoint, tmp_path, conversion):
+    copy = converted(checkpoint(), tmp_path / "mlx_model", *conversion)
     check(checkpoint(), copy)
     check(copy, checkpoint())
     with pytest.raises(ModelLoadError, match="has other weights"):
@@ -62,20 +116,20 @@ def test_quantised_projections_are_compared_too(checkpoint, tmp_path):
         check(checkpoint(), converted(other, tmp_path / "copy", bits=4))
 
 
-def test_a_hub_id_is_compared_with_a_folder_through_the_cache(checkpoint, tmp_path, monkeypatch):
+def test_a_hub_id_is_compared_through_the_cache(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     shutil.copytree(checkpoint(), tmp_path / "models--test--base/snapshots/0")
     check("test/base", checkpoint())
     with pytest.raises(ModelLoadError, match="has other weights"):
-        check("test/base", tuned(checkpoint(), tmp_path / "base", "input_layernorm"))
+        check("test/base", ModelFiles("other/base", tuned(checkpoint(), tmp_path / "base", "input_layernorm")))
 
 
 @pytest.mark.parametrize("declared", ["meta-llama/Meta-Llama-3.1-8B-Instruct", "/gone/Llama-3.1-8B-Instruct/"])
 @pytest.mark.parametrize("owner", ["mlx-community", "/models"])
 def test_where_the_original_is_not_here_the_names_must_match(checkpoint, declared, owner):
-    check_base("a", declared, ModelFiles(f"{owner}/Llama-3.1-8B-Instruct-4bit", checkpoint()))
+    check(declared, ModelFiles(f"{owner}/Llama-3.1-8B-Instruct-4bit", checkpoint()))
     with pytest.raises(ModelLoadError, match="has another name"):
-        check_base("a", declared, ModelFiles(f"{owner}/Llama-3.1-8B-4bit", checkpoint()))
+        check(declared, ModelFiles(f"{owner}/Llama-3.1-8B-4bit", checkpoint()))
 
 
 def test_an_original_that_is_damaged_is_judged_by_its_name(checkpoint, tmp_path):
