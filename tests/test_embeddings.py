@@ -101,3 +101,18 @@ def test_the_command_gives_a_vector_for_each_line(tmp_path, cli):
     assert json.loads(cli("embed", table, "--column", "text", "-m", model).stdout)["text"] == "a\nb"
     late = cli("embed", "-", "-m", model, stdin="a\n" * 99 + "1" * 300)
     assert ("Line 100 has 300 tokens" in late.stderr, late.stdout) == (True, "")
+
+
+def test_the_command_takes_a_field_and_never_puts_vectors_out_of_step_with_rows(tmp_path, cli):
+    def embed(name, text, *flags):
+        (tmp_path / name).write_text(text)
+        return cli("embed", tmp_path / name, "-m", model, *flags)
+
+    model, column, output = embedders.write(tmp_path / "model", "qwen3"), ("--column", "text"), tmp_path / "out.npy"
+    assert "There are: id, text" in embed("in.jsonl", '{"id": 1, "text": "a"}').stderr
+    for piped in ('{"id": 1, "text": "a"}', "id,text\n1,a"):
+        assert json.loads(cli("embed", "-", "-m", model, *column, stdin=piped).stdout)["text"] == "a"
+    assert "Row 3: It has no text" in embed("in.csv", "id,text\n1,a\n2,\n3,b", *column).stderr
+    assert "Row 3 is blank" in embed("in.csv", "text\na\n\nb", *column, "-o", output).stderr
+    assert "2 rows" in embed("in.csv", "id,text\n1,a\n2,b\n,\n", *column, "-o", output).stderr
+    assert "UTF-16" in cli("embed", "-", "-m", model, stdin="hi".encode("utf-16-le")).stderr

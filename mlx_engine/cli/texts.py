@@ -5,13 +5,14 @@ import math
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from mlx_engine.cli.batch.lines import TABLES, Input
+from mlx_engine.cli.batch.lines import TABLES, Input, rereadable
 from mlx_engine.cli.flags import load, with_adapter
 from mlx_engine.cli.live import LiveView
 from mlx_engine.cli.terminal import note
@@ -48,7 +49,8 @@ def embed(
 ) -> None:
     if output and (output.suffix != ".npy" or not output.parent.is_dir()):
         raise InvalidRequestError("--output is a .npy file, in a folder that exists. Without it, JSONL goes to stdout.")
-    lines = _texts_in(source, column)
+    has_fields = column is not None or source.suffix.lower() in (*TABLES, ".jsonl", ".ndjson", ".json")
+    lines = _cells_in(source, column, is_joined_by_place=bool(output)) if has_fields else _lines_in(source)
     with load(loading) as engine:
         options |= with_adapter(engine, adapter)
         rows = [engine.embed([], **options)]
@@ -66,25 +68,37 @@ def embed(
                     print(json.dumps({"line": number, "text": lines[number], "embedding": vectors[0].tolist()}))
     if output:
         np.save(output, np.concatenate(rows))
-        note(f"{len(lines):,} rows in {output}, one for each line that is not blank.")
+        note(f"{len(lines):,} rows in {output}" + ("." if has_fields else ", one for each line that is not blank."))
 
 
 def _read(source: Path) -> str:
-    return sys.stdin.read() if str(source) == "-" else source.read_text("utf-8-sig")
+    text = sys.stdin.read() if str(source) == "-" else source.read_text("utf-8-sig")
+    if "\0" in text:
+        raise InvalidRequestError(f"{source} is UTF-16, or not a text file. Save it as UTF-8.")
+    return text
 
 
-def _texts_in(source: Path, column: str | None) -> dict[int, str]:
-    """By the numbers of their lines or rows."""
-    if source.suffix.lower() not in TABLES and column is None:
-        return {number: line for number, line in enumerate(_read(source).split("\n"), 1) if line.strip()}
-    if source.suffix.lower() not in TABLES:
-        raise InvalidRequestError("--column is for a file whose name ends in .csv or .tsv.")
-    table = Input(source, str(source))
-    if column is None or column not in table.columns:
-        raise InvalidRequestError(f"Name a --column. There are: {', '.join(table.columns)}.")
-    for line in (line for line in table if line.problem):
-        raise InvalidRequestError(f"Row {line.number}: {line.problem}")
-    return {line.number: line.fields[column] for line in table}
+def _lines_in(source: Path) -> dict[int, str]:
+    return {number: line for number, line in enumerate(_read(source).split("\n"), 1) if line.strip()}
+
+
+def _cells_in(source: Path, column: str | None, is_joined_by_place: bool) -> dict[int, str]:
+    """By the numbers of their rows or lines."""
+    with ExitStack() as closing:
+        table = Input(rereadable(source, closing), str(source))
+        lines, word = list(table), "Row" if table.is_table else "Line"
+        names = table.columns if table.is_table else list({name: None for line in lines for name in line.fields})
+    if column is None or column not in names:
+        raise InvalidRequestError(f"Name a --column. There are: {', '.join(names)}.")
+    for place, line in enumerate(lines):
+        if line.problem or not (isinstance(text := line.fields.get(column), str) and text.strip()):
+            raise InvalidRequestError(f"{word} {line.number}: {line.problem or f'It has no text in {column!r}.'}")
+        if is_joined_by_place and table.is_table and line.number != lines[0].number + place:
+            raise InvalidRequestError(
+                f"Row {lines[0].number + place} is blank, so later vectors would be out of step with their rows. "
+                "Delete it, or leave --output out to get each vector with its row's number."
+            )
+    return {line.number: line.fields[column] for line in lines}
 
 
 def _in_order(queued: Iterable[Pending[T]], view: LiveView) -> Iterator[T]:

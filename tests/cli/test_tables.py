@@ -142,3 +142,23 @@ def test_perplexity_counts_each_token_once(cli, checkpoint, engine):
     logprob = sum(score.logprob for score in engine.score("", ["123\n", "456"]))
     figures = {"tokens": 7, "window": 5, "logprob": logprob, "perplexity": math.exp(-logprob / 7)}
     assert json.loads(done.stdout) == pytest.approx(figures, rel=1e-4)
+
+
+def test_a_columns_name_may_hold_any_punctuation(batch, engine):
+    rows = [["Q1", "Q1:", "Why, or why not?!"], ["a", "b", "c, d"], ["e", "f", "g"]]
+    template = ("--template", "{Q1:} {Why, or why not?!} {{}}", "--label", "1", "--label", "2")
+    for name, separator in (("commas", ","), ("semicolons", ";")):
+        batch(write(f"{name}.csv", rows, delimiter=separator), f"{name}.jsonl", *template)
+        first = min(map(json.loads, Path(f"{name}.jsonl").read_text().splitlines()), key=lambda record: record["line"])
+        assert first["probabilities"] == pytest.approx(engine.classify("b c, d {}", ["1", "2"]), abs=1e-4)
+
+
+def test_semicolons_part_the_cells_even_where_commas_are_more(batch):
+    rows = [["Well, now, then", "text"], ["a", "b, c"]]
+    batch(write("in.csv", rows, delimiter=";"), "out.csv", *TEMPLATE, "--max-tokens", 1)
+    assert [row[:2] for row in read("out.csv", delimiter=";")] == rows
+
+
+@pytest.mark.parametrize("template", ["{text", "{text} }", "{}", "plain", '{text} as {"a": 1}'])
+def test_a_template_with_a_stray_brace_or_no_field_is_refused(batch, template):
+    assert "needs plain fields" in batch(write("in.csv"), "out.csv", "--template", template).stderr

@@ -5,14 +5,19 @@ import csv
 import json
 import re
 import secrets
+import shutil
+import sys
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from mlx_engine.cli.flags import catch_interrupts
 from mlx_engine.errors import InvalidRequestError, one_line
 from mlx_engine.text import strict_json
 
@@ -65,10 +70,17 @@ class Input:
     @cached_property
     def separator(self) -> str:
         with self._open("replace") as file:
-            first = next((line for line in iter(lambda: file.readline(MAX_LINE), "") if line.strip()), "")
-        if _declares_separator(first):
-            return first[4]
-        return max(self._separators or ",", key="".join(first.split('"')[::2]).count)
+            lines = list(islice(filter(str.strip, iter(lambda: file.readline(MAX_LINE), "")), _LINES_TRIED))
+        if lines and _declares_separator(lines[0]):
+            return lines[0][4]
+        header, *rows = [line for line in "".join("".join(lines).split('"')[::2]).split("\n") if line] or [""]
+
+        def merit(separator: str) -> tuple[bool, int]:
+            """Where cells are parted by something else, a spreadsheet does not quote their commas."""
+            count = header.count(separator)
+            return separator != "," and {count} == {row.count(separator) for row in rows} != {0}, count
+
+        return max(self._separators or ",", key=merit)
 
     @cached_property
     def columns(self) -> list[str]:
@@ -127,6 +139,19 @@ class Input:
                 f"{self._name} is not JSONL, and a table's name must end in .csv or .tsv. Line {first[0].number}: "
                 f"{first[0].problem}"
             )
+
+
+def rereadable(path: Path, closing: ExitStack, may_change: bool = False) -> Path:
+    """An input is read more than once. So a pipe is copied, and so is a file that `may_change` meanwhile."""
+    if (is_file := str(path) != "-") and not path.is_file():
+        raise InvalidRequestError(f"{path} is not a file. Give one, or - for standard input.")
+    if is_file and not may_change:
+        return path
+    catch_interrupts()
+    copy = Path(closing.enter_context(tempfile.TemporaryDirectory()), "input")
+    with copy.open("wb") as file:
+        shutil.copyfileobj(closing.enter_context(path.open("rb")) if is_file else sys.stdin.buffer, file)
+    return copy
 
 
 def _plain_cells(line: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import string
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -38,7 +38,8 @@ _CHAT_OPTIONS = (
     "continue_final_message",
 )
 OPTION_FIELDS = (*OPTION_NAMES, *_CHAT_OPTIONS, *_CONSTRAINTS)
-
+# A column's name may hold any punctuation. One that starts with a quote is rather JSON whose braces were not doubled.
+_PIECE = re.compile(r"""\{\{|\}\}|\{([^{}"'\s][^{}]*)\}|[{}]""")
 
 Work = Response | Pending[dict[str, float]]
 
@@ -61,13 +62,8 @@ class Template:
     """{name} stands for a line's field, and {{ and }} for braces. Nothing in a field is interpreted."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
-        try:
-            self._parts = list(string.Formatter().parse(text))
-        except ValueError as error:
-            raise InvalidRequestError(f"--template is malformed ({error}). Write a brace as {{{{ or }}}}.") from None
-        self.names = {name for _, name, _, _ in self._parts if name is not None}
-        if "" in self.names or not self.names or any(spec or conversion for _, _, spec, conversion in self._parts):
+        self.text, self.names = text, {found[1] for found in _PIECE.finditer(text) if found[1]}
+        if not self.names or any(found[0] in "{}" for found in _PIECE.finditer(text)):
             raise InvalidRequestError("--template needs plain fields such as {passage}. Write a brace as {{ or }}.")
 
     def fill(self, line: Line) -> str:
@@ -75,7 +71,7 @@ class Template:
         if missing := sorted(name for name in self.names if fields.get(name) is None):
             raise InvalidRequestError(f"It has no value for the template's {{{missing[0]}}}.")
         texts = {name: fields[name] if isinstance(fields[name], str) else line.as_written(name) for name in self.names}
-        return "".join(literal + (texts[name] if name else "") for literal, name, _, _ in self._parts)
+        return _PIECE.sub(lambda found: texts[found[1]] if found[1] else found[0][0], self.text)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,6 @@
 """Runs a file of requests, and writes each result as it finishes."""
 
 import contextlib
-import shutil
-import sys
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from mlx_engine.cli.batch.identity import Identity
-from mlx_engine.cli.batch.lines import TABLES, Input, Line
+from mlx_engine.cli.batch.lines import TABLES, Input, Line, rereadable
 from mlx_engine.cli.batch.recipe import Flags, Recipe, Work
 from mlx_engine.cli.batch.results import Results
 from mlx_engine.cli.batch.table import Table
-from mlx_engine.cli.flags import catch_interrupts, load, with_adapter
+from mlx_engine.cli.flags import load, with_adapter
 from mlx_engine.cli.generate import check_constraint_met, describe
 from mlx_engine.cli.live import LiveView
 from mlx_engine.cli.terminal import note
@@ -36,7 +33,7 @@ def run(path: Path, output: Path, flags: Flags) -> None:
         results_path = output.with_name(f"{output.name}.jsonl") if is_table else output
         if any(each.exists() and path.exists() and each.samefile(path) for each in (output, results_path)):
             raise InvalidRequestError("The output would overwrite the input. Choose another output file.")
-        source = Input(_readable(path, closing, is_table), str(path))
+        source = Input(rereadable(path, closing, may_change=is_table), str(path))
         recipe, table = Recipe.of(flags, source, path.parent), Table(output) if is_table else None
         unused = sorted({name for line in source for name in recipe.data_named_as_options(line)})
         results = closing.enter_context(contextlib.closing(Results(results_path)))
@@ -70,19 +67,6 @@ def run(path: Path, output: Path, flags: Flags) -> None:
     note(f"{total - failures:,} results and {failures:,} errors in {output}.")
     if failures:
         raise typer.Exit(1)
-
-
-def _readable(path: Path, closing: contextlib.ExitStack, is_read_at_the_end: bool) -> Path:
-    """The input is read more than once. So a pipe is copied, and so is a file that might be saved again by then."""
-    if (is_file := str(path) != "-") and not path.is_file():
-        raise InvalidRequestError(f"{path} is not a file. Give JSONL, CSV or TSV, or - for standard input.")
-    if is_file and not is_read_at_the_end:
-        return path
-    catch_interrupts()
-    copy = Path(closing.enter_context(tempfile.TemporaryDirectory()), "input")
-    with copy.open("wb") as file:
-        shutil.copyfileobj(closing.enter_context(path.open("rb")) if is_file else sys.stdin.buffer, file)
-    return copy
 
 
 def _outcomes(
