@@ -77,6 +77,7 @@ class ModelFiles:
             path = _hub_file(parts[1], parts[2], revision, downloads_file)
             return cls(name, path.parent, file=path.name)
         advice = names.suggestion(name, []) or f" Give the folder that holds {needs}, or a Hub id (owner/name)."
+        advice += " `mlx-engine models` lists the short names." * ("/" not in name and needs == "config.json")
         raise ModelLoadError(f"There is no model, folder or file {name!r}.{advice}")
 
     @classmethod

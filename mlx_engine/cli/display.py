@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from rich.cells import cell_len
 from rich.console import Console
 from rich.live import Live
-from rich.progress import BarColumn, MofNCompleteColumn, Progress
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.segment import Segment, Segments
 from rich.text import Text
 
@@ -23,7 +23,7 @@ _REDRAW_SECONDS = 0.1  # drawing competes with the worker for the interpreter
 def await_first_chunk(response: Response) -> None:
     if not sys.stderr.isatty() or response.wait(0.7, first_chunk=True):
         return
-    columns = ("Reading the prompt", BarColumn(), MofNCompleteColumn())
+    columns = ("Reading the prompt", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
         task = bar.add_task("", total=response.prefill_progress[1])
         while not response.wait(_REDRAW_SECONDS, first_chunk=True):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 import mlx_engine
 from mlx_engine.cli import ranks
@@ -131,6 +131,12 @@ class StrictCommand(TyperCommand):
             if count > 1 and not flag.multiple:
                 raise InvalidRequestError(f"{flag.opts[0]} is given {count} times. Give it once.")
         return super().parse_args(ctx, args)
+
+
+class WithOllamasNames(TyperGroup):
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        names = {"run": "chat", "list": "models", "ls": "models", "show": "inspect"}
+        return super().get_command(ctx, names.get(cmd_name, cmd_name))
 
 
 def _parse_bias(pair: str) -> tuple[int, float]:

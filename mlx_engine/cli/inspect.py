@@ -23,18 +23,11 @@ from mlx_engine.text.audit import audit
 _SHOWN = 3  # examples of each finding; --json has all
 
 
-def inspect_model(
-    model: str | None,
-    revision: str | None,
-    tokenizer_source: str | None,
-    kv_bits: int | None,
-    text: str | None,
-    ids: str | None,
-    as_json: bool,
-) -> None:
+def inspect_model(settings: Settings, text: str | None, ids: str | None, as_json: bool) -> None:
     device = Device.detect()
-    checkpoint = Checkpoint.of(ModelFiles.locate(model or device.default_model, revision, downloads_file=False))
-    architecture, tokenizer = checkpoint.architecture, checkpoint.open_tokenizer(tokenizer_source)
+    files = ModelFiles.locate(settings.model or device.default_model, settings.revision, downloads_file=False)
+    checkpoint = Checkpoint.of(files)
+    architecture, tokenizer = checkpoint.architecture, checkpoint.open_tokenizer(settings.tokenizer)
     tokens = [] if text is None else tokenizer.encode(text)
     tokens += map(tokenizer.vocabulary.check, _parse_ids(ids or ""))
     try:
@@ -51,7 +44,7 @@ def inspect_model(
         "lacks": architecture.lacks,
         "context_length": architecture.context_length,
         "sliding_window": architecture.window,
-        **asdict(measure(checkpoint, device, Settings(kv_bits=kv_bits).kv_bits)),
+        **asdict(measure(checkpoint, device, settings.kv_bits)),
         "eos": [_describe(tokenizer, token) for token in eos_ids],
         "template": _abilities(tokenizer),
         "tokenizer": {"bijection": True, "problem": problem, **asdict(audit(tokenizer.vocabulary, architecture.rows))},
@@ -81,8 +74,19 @@ def list_models(as_json: bool) -> None:
     if as_json:
         return print(json.dumps(found))
     if found:
-        rows = [[m["model"], m["family"], format_size(m["disk_bytes"]), m["quantization"], _fit(m)] for m in found]
-        print_table(["Model", "Family", "On disk", "Precision", "Fits"], rows)
+        short = {hub_id: name for name, hub_id in SHORT_NAMES.items()}
+        rows = [
+            [
+                m["model"],
+                short.get(m["model"], ""),
+                m["family"],
+                format_size(m["disk_bytes"]),
+                m["quantization"],
+                _fit(m),
+            ]
+            for m in found
+        ]
+        print_table(["Model", "Short name", "Family", "On disk", "Precision", "Fits"], rows)
     return note(f"`mlx-engine pull NAME` downloads a Hub id, or one of: {', '.join(SHORT_NAMES)}.")
 
 

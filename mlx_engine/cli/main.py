@@ -23,17 +23,19 @@ from mlx_engine.cli.flags import (
     StrictCommand,
     System,
     TokenizerSource,
+    WithOllamasNames,
     catch_interrupts,
     with_flag_groups,
     with_model,
 )
 from mlx_engine.cli.ranks import leading
-from mlx_engine.cli.terminal import note
+from mlx_engine.cli.terminal import note, report
 from mlx_engine.errors import EngineError, InvalidRequestError
 from mlx_engine.settings import Settings
 
 app = typer.Typer(
-    help="Run quantised Gemma and Llama models on Apple Silicon.",
+    help="Run Gemma, Llama, Qwen and other open models on Apple Silicon.",
+    cls=WithOllamasNames,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -166,7 +168,7 @@ def embed(
     *,
     source: Annotated[Path, Argument(metavar="FILE", help="One text on each line; - is standard input.")],
     output: Annotated[Path | None, Option("--output", "-o", help="A .npy file, in place of JSONL on stdout.")] = None,
-    column: Annotated[str | None, Option(help="If FILE is CSV or TSV: the column to embed.")] = None,
+    column: Annotated[str | None, Option(help="If FILE is CSV, TSV or JSONL: the column or field to embed.")] = None,
     prompt_name: Annotated[str | None, Option(help="One of the model's prompts, such as query or document.")] = None,
     dimensions: Annotated[int | None, Option(help="Keep only this many.")] = None,
     truncate: Annotated[bool, Option("--truncate", help="Cut a text that is too long, instead of failing.")] = False,
@@ -212,6 +214,7 @@ def serve(
 
 @app.command(cls=StrictCommand)
 def inspect(
+    name: ModelArgument = None,
     model: Model = None,
     revision: Revision = None,
     tokenizer: TokenizerSource = None,
@@ -223,7 +226,7 @@ def inspect(
     """Describe a model and audit its tokenizer, without its weights."""
     from mlx_engine.cli.inspect import inspect_model
 
-    inspect_model(model, revision, tokenizer, kv_bits, text, ids, as_json)
+    inspect_model(with_model(Settings(model, revision, tokenizer, kv_bits=kv_bits), name), text, ids, as_json)
 
 
 @app.command(cls=StrictCommand)
@@ -309,5 +312,5 @@ def main() -> None:
         note(f"error: The input is not UTF-8 ({error.reason} at byte {error.start}). Save it as UTF-8.")
         sys.exit(1)
     except (EngineError, OSError) as error:
-        note(f"error: {error}")
+        report(error)
         sys.exit(1)

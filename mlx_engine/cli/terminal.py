@@ -19,6 +19,13 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
+def report(error: Exception) -> None:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        note(f"error: {error.filename}: {error.strerror}.")
+    else:
+        note(f"error: {error}")
+
+
 def print_table(header: list[str] | None, rows: list[list[str]], is_result: bool = True) -> None:
     """Wraps to fit a terminal, but never cuts a cell short, and keeps a row on one line in a pipe."""
     from rich.console import Console  # slow to import, and `--help` comes through this module

@@ -1,6 +1,7 @@
 """What a model needs of memory, and how the memory that its weights leave is divided."""
 
 import bisect
+import contextlib
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -161,13 +162,18 @@ def expected_weights(checkpoint: Checkpoint, quantize: int | None, dtype: str | 
 def measure(checkpoint: Checkpoint, device: Device, kv_bits: int | None = None) -> Footprint:
     model = _skeleton(checkpoint)
     parameters = sum(weight.size for _, weight in tree_flatten(model.parameters()))
-    quantization = _quantize_as_stored(model, checkpoint.architecture.raw) or _stored_dtype(checkpoint)
+    stored = None
+    if checkpoint.files.has_weights and not checkpoint.llama2c:
+        with contextlib.suppress(ModelLoadError):  # a config that does not fit them can still be described
+            stored = open_weights(checkpoint, None, None)  # only their headers show their dtype
+    dtype = str(stored.dtype).removeprefix("mlx.core.") if stored else _declared_dtype(checkpoint)
+    quantization = _quantize_as_stored(model, checkpoint.architecture.raw) or dtype
     if checkpoint.llama2c and checkpoint.llama2c.version == 2:
         quantization = "8-bit, loaded as float32"
-    if checkpoint.files.has_weights and not checkpoint.llama2c and not device.default_dtype:
-        weights = open_weights(checkpoint, None, None)  # only their headers show their dtype
+    if stored and not device.default_dtype:
+        weights = stored
     else:
-        weights = weights_of(checkpoint, model, None, device.default_dtype or _stored_dtype(checkpoint))
+        weights = weights_of(checkpoint, model, None, device.default_dtype or dtype)
     needs = Needs.of(weights.with_kv_bits(kv_bits), device)
     longest = needs.layout.longest(needs.room_for_kv(device.memory - needs.weight_bytes), needs.context)
     kinds = [kind for kind in needs.layout.kinds.values() if not isinstance(kind, Snapshots) or kind.growing]
@@ -182,7 +188,7 @@ def _skeleton(checkpoint: Checkpoint) -> Any:
     return skeleton(checkpoint, checkpoint.has_head if checkpoint.files.has_weights else not is_tied)
 
 
-def _stored_dtype(checkpoint: Checkpoint) -> str:
+def _declared_dtype(checkpoint: Checkpoint) -> str:
     config = checkpoint.architecture.raw
     named = str(config.get("dtype") or config.get("torch_dtype"))
     return named if isinstance(getattr(mx, named, None), mx.Dtype) else "bfloat16"

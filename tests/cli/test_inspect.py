@@ -34,6 +34,11 @@ def test_it_needs_no_weights_and_says_what_does_not_fit(cli, folder):
     assert "Fits no" in " ".join(cli("inspect", "-m", folder).stdout.split())
 
 
+def test_the_precision_is_that_of_the_weights_whatever_the_config_says(cli, folder):
+    tiny.edit_json(folder / "config.json", dtype="bfloat16")
+    assert report(cli, folder)["quantization"] == "float32"
+
+
 def test_a_broken_mapping_gives_a_failing_status_and_the_findings(cli, folder):
     tiny.edit_json(folder / "config.json", vocab_size=318)
     done = cli("inspect", "-m", folder, "--json")

@@ -7,11 +7,13 @@ import threading
 from pathlib import Path
 
 import pytest
+from prompt_toolkit.application import create_app_session
 from prompt_toolkit.document import Document
+from prompt_toolkit.input import create_pipe_input
 
 from mlx_engine.cli.chat import run, talk
 from mlx_engine.cli.chat.kept import KeptChat
-from mlx_engine.cli.chat.keyboard import CommandCompleter
+from mlx_engine.cli.chat.keyboard import CommandCompleter, typed_lines
 from mlx_engine.worker.loop import Worker
 from tests.scripted import script
 
@@ -147,3 +149,41 @@ def test_an_attachment_outlasts_a_reply_that_was_stopped_before_it_began(chat, c
     Path("a.txt").write_text("Notes")
     chat([checkpoint(), "--max-tokens", 1], "/file a.txt", "One", "Two", "Three")
     assert questions(1) == ["a.txt:\n```\nNotes\n```\n\nTwo", "Three"]
+
+
+def test_the_list_shows_a_question_and_not_its_attachment(chat, cli, checkpoint):
+    Path("a.txt").write_text("Notes:\n```\nx\n```\n\nMore")
+    chat([checkpoint(), "--max-tokens", 1], "/file a.txt", "Sum up")
+    assert cli("chats").stdout.rstrip().endswith("Sum up [a.txt]")
+
+
+def test_ollamas_words_are_understood(chat, cli, checkpoint):
+    lines = [
+        "/set system Be  terse",
+        "/set parameter num_predict 1",
+        "/set nothink",
+        "/set temperature",
+        "/load a:1b",
+        "Hi",
+    ]
+    said = chat([checkpoint()], *lines).stderr
+    assert ("temperature=0.0" in said, "use /model" in said) == (True, True)
+    assert kept(1)["setup"]["options"] == {"max_tokens": 1, "thinking": False}
+    assert kept(1)["messages"][0] == {"role": "system", "content": "Be  terse"}
+    assert cli("run", checkpoint(), "--regex", "a", stdin="Hi").stdout == "a\n"
+    assert json.loads(cli("show", checkpoint(), "--json").stdout)["family"] == "llama"
+
+
+@pytest.mark.parametrize(
+    ("keys", "lines"),
+    [
+        ('"""a\r\rb"""\rc\r', ["a\n\nb", "c"]),
+        ('"""a""" or?\r"""b"""\r', ['"""a""" or?', '"""b"""']),
+        ("a\x1b\rb\r", ["a\nb"]),
+    ],
+    ids=range(3),
+)
+def test_a_message_may_have_several_lines(keys, lines):
+    with create_pipe_input() as keyboard, create_app_session(keyboard):
+        keyboard.send_text(keys + "\x04")
+        assert list(typed_lines(())) == lines

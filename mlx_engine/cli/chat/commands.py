@@ -11,13 +11,13 @@ import pyperclip
 from markdown_it import MarkdownIt
 
 from mlx_engine.cli.chat.talk import Talk
-from mlx_engine.cli.chat.transcript import Transcript
+from mlx_engine.cli.chat.transcript import Transcript, attached
 from mlx_engine.cli.flags import ConstraintFlags
 from mlx_engine.cli.ranks import is_launched
 from mlx_engine.cli.terminal import print_table
 from mlx_engine.errors import InvalidRequestError
 from mlx_engine.hub import ModelFiles
-from mlx_engine.request import NUMBERS, check_text_size, longest_text
+from mlx_engine.request import NUMBERS, Options, check_text_size, longest_text
 from mlx_engine.text import strict_json
 
 SETTABLE = {
@@ -27,6 +27,8 @@ SETTABLE = {
     "thinking": "true or false, for a model that can reason.",
     "reasoning_effort": "low, medium or high, for a model that has it.",
 }
+_OLLAMAS = {"think": "thinking true", "nothink": "thinking false"}
+_OLLAMAS |= {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 _COMMAND = re.compile(r"/([A-Za-z]+|\?)(?:\s+(.*))?", re.DOTALL)
 
 
@@ -64,8 +66,7 @@ def _file(talk: Talk, name: str) -> None:
     if "\0" in text:
         raise InvalidRequestError(f"{path.name} is not text in UTF-8. Save it as that, or use /image for a picture.")
     check_text_size(engine.model.context_length, text)
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    text = f"{path.name}:\n{fence}\n{text.strip(chr(10))}\n{fence}"
+    text = attached(path.name, text)
     tokens, *earlier = (len(engine.tokenizer.encode(each)) for each in (text, *talk.texts))
     if tokens >= (room := engine.max_length - sum(earlier)):
         raise InvalidRequestError(
@@ -118,18 +119,26 @@ def _system(talk: Talk, text: str) -> None:
 
 
 def _set(talk: Talk, arguments: str) -> None:
-    defaults = talk.engine.model.defaults
     if not arguments:
-        values = {**defaults, **talk.setup.options}
-        rows = [[name, str(values.get(name, "")), meaning] for name, meaning in SETTABLE.items()]
+        rows = [[name, _in_force(talk, name), meaning] for name, meaning in SETTABLE.items()]
         return print_table(["Option", "Value", "Meaning"], rows, is_result=False)
-    name, *value = re.split(r"[\s=]+", arguments.removeprefix("parameter "), maxsplit=1)  # as Ollama has it too
-    if (name := name.replace("-", "_")) not in SETTABLE:
-        raise InvalidRequestError(f"There is no option {name!r}. /set lists them.")
-    options = {**talk.setup.options, name: _parse_value(name, "".join(value))}
+    name, *value = re.split(r"[\s=]+", arguments.removeprefix("parameter "), maxsplit=1)
+    name, *value = [*_OLLAMAS.get(name, name).replace("-", "_").split(), *value] or [""]
+    if name == "system":
+        return _system(talk, "".join(value))
+    if name not in SETTABLE:
+        cure = "Start the chat with --context-length." if name in ("num_ctx", "context_length") else "/set lists them."
+        raise InvalidRequestError(f"There is no option {name!r}. {cure}")
+    options = {**talk.setup.options, name: _parse_value(name, " ".join(value))}
     talk.engine.check_options(**options)
     talk.setup = replace(talk.setup, options={key: each for key, each in options.items() if each is not None})
-    return talk.remark(f"{name}={talk.setup.options.get(name, defaults.get(name))!r}")
+    return talk.remark(f"{name}={_in_force(talk, name) or 'the default'}")
+
+
+def _in_force(talk: Talk, name: str) -> str:
+    given = talk.setup.options
+    value = given.get(name, getattr(Options.checked(given, talk.engine.model.defaults), name, None))
+    return "" if value in (None, (), {}) else repr(value)
 
 
 def _grammar(talk: Talk, name: str) -> None:
@@ -152,6 +161,8 @@ def _save(talk: Talk, name: str) -> None:
 
 
 def _load(talk: Talk, name: str) -> None:
+    if not _path(name).exists():
+        raise InvalidRequestError(f"There is no saved chat {name}. To switch the model, use /model.")
     (loaded := Transcript(None)).load(_path(name))
     talk.begin(loaded)
     talk.remark(f"Loaded {len(loaded.turns)} messages. System message: {loaded.system or 'none'}")

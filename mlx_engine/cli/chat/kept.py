@@ -11,8 +11,8 @@ from typing import Any, Self
 
 import platformdirs
 
-from mlx_engine.chat.messages import IMAGE_MARK, Message, check_messages
-from mlx_engine.cli.chat.transcript import write_privately
+from mlx_engine.chat.messages import Message
+from mlx_engine.cli.chat.transcript import excerpt, write_privately
 from mlx_engine.cli.terminal import note, print_table
 from mlx_engine.errors import InvalidRequestError, one_line
 
@@ -51,11 +51,6 @@ class KeptChat:
             self.path = _new_path()
         write_privately(self.path, {"messages": self.messages, "setup": self.setup, "inputs": self.inputs})
         self._stamp = _stamp(self.path)
-
-
-def excerpt(message: Message, length: int) -> str:
-    text = " ".join(IMAGE_MARK.sub("[image] ", check_messages([message])[0]["content"]).split())
-    return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
 def earlier_inputs() -> Iterator[str]:

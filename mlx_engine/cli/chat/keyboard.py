@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
+from prompt_toolkit.filters import Condition
 from prompt_toolkit.history import InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
@@ -13,6 +14,7 @@ from prompt_toolkit.output import create_output
 from mlx_engine.cli.chat.commands import COMMANDS, SETTABLE
 from mlx_engine.cli.flags import known_models
 
+_QUOTES = '"""'  # around a message of several lines, as in Ollama
 _WORDS: dict[str, Callable[[], Iterable[str]]] = {
     "set": lambda: SETTABLE,
     "model": known_models,
@@ -31,13 +33,17 @@ class CommandCompleter(Completer):
         elif name in _WORDS:
             yield from (Completion(word, -len(rest)) for word in _WORDS[name]() if word.startswith(rest))
         elif name in COMMANDS and "FILE" in COMMANDS[name].usage:
-            yield from PathCompleter(expanduser=True).get_completions(Document(rest), complete_event)
+            yield from PathCompleter(expanduser=True).get_completions(Document(rest.lstrip("'\"")), complete_event)
 
 
 def typed_lines(earlier: Iterable[str]) -> Iterator[str]:
     """`earlier` are for the Up key, the newest first."""
     keys = KeyBindings()
-    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    is_in_quotes = Condition(
+        lambda: (text := prompt.default_buffer.text).startswith(_QUOTES) and text.count(_QUOTES) == 1
+    )
+    for bind in (keys.add("escape", "enter"), keys.add("enter", filter=is_in_quotes)):
+        bind(lambda event: event.current_buffer.insert_text("\n"))
     prompt: PromptSession[str] = PromptSession(
         "> ",
         key_bindings=keys,
@@ -49,8 +55,13 @@ def typed_lines(earlier: Iterable[str]) -> Iterator[str]:
     )
     while True:
         try:
-            yield prompt.prompt(prompt_continuation="  ")
+            yield _unquoted(prompt.prompt(prompt_continuation="  "))
         except KeyboardInterrupt:
             continue
         except EOFError:
             return
+
+
+def _unquoted(text: str) -> str:
+    before, *parts = text.split(_QUOTES)
+    return parts[0].strip("\n") if not before and parts[1:] == [""] and "\n" in text else text

@@ -7,12 +7,12 @@ import sys
 import typer
 
 from mlx_engine.cli.chat import commands
-from mlx_engine.cli.chat.kept import KeptChat, earlier_inputs, excerpt
+from mlx_engine.cli.chat.kept import KeptChat, earlier_inputs
 from mlx_engine.cli.chat.keyboard import typed_lines
 from mlx_engine.cli.chat.setup import Setup
 from mlx_engine.cli.chat.talk import Talk
-from mlx_engine.cli.chat.transcript import Transcript
-from mlx_engine.cli.terminal import note
+from mlx_engine.cli.chat.transcript import Transcript, excerpt
+from mlx_engine.cli.terminal import note, report
 from mlx_engine.errors import EngineError
 
 
@@ -66,7 +66,7 @@ def _handle(talk: Talk, line: str) -> bool:
     except BrokenPipeError:
         raise
     except (EngineError, OSError) as error:
-        note(f"error: {error}")
+        report(error)
         return False
     return True
 

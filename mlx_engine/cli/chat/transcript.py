@@ -2,13 +2,16 @@
 
 import bisect
 import json
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from mlx_engine.chat.messages import Message, as_given, check_messages
+from mlx_engine.chat.messages import IMAGE_MARK, Message, as_given, check_messages
 from mlx_engine.errors import InvalidRequestError, one_line
 from mlx_engine.text import strict_json
+
+_ATTACHED = re.compile(r"(.+):\n(`{3,})\n(?s:.*?)\n\2\n\n")
 
 
 class Transcript:
@@ -76,6 +79,21 @@ class Transcript:
 
     def _with_system(self, turns: list[Message]) -> list[Message]:
         return ([{"role": "system", "content": self.system}] if self.system else []) + turns
+
+
+def attached(name: str, text: str) -> str:
+    """A file as it stands in a message."""
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{name}:\n{fence}\n{text.strip(chr(10))}\n{fence}"
+
+
+def excerpt(message: Message, length: int) -> str:
+    """Its first words, with only the names of what was attached."""
+    text, names = IMAGE_MARK.sub("[image] ", check_messages([message])[0]["content"]), list[str]()
+    while message["role"] == "user" and (found := _ATTACHED.match(text)):
+        text, names = text[found.end() :], [*names, f"[{found[1]}]"]
+    text = " ".join([*text.split(), *names])
+    return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
 def write_privately(path: Path, value: object) -> None:
