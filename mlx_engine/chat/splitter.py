@@ -109,10 +109,13 @@ class Splitter:
     def _answer(self, pieces: Pieces, final: bool) -> bool:
         opening = self._sign(self._calling.opening)
         before, found, after = self._held.partition(opening) if self._seeks_calls else (self._held, "", "")
-        if found and (prose := self._calling.is_quotable and regex.match(PROSE, after, partial=not final)):
-            if not prose.partial:  # the grammar allows it only where the opening is quoted
+        if found and self._calling.is_quotable:  # the grammar allows prose only where the opening is quoted
+            prose = regex.match(PROSE, after, partial=not final)
+            if prose and prose.partial:
+                return False
+            if prose or not (after or self.is_cut_short):
                 pieces.text, self._held = pieces.text + before + found, after
-            return not prose.partial
+                return True
         if found:
             pieces.text += before.rstrip()
             self._held, self._read = after, self._call

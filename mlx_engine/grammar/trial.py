@@ -4,7 +4,7 @@ Between 0 and 1, "8.5" must be allowed, as the start of 8.5e-05. But a model tha
 forced to add the exponent. So such tokens are on trial: they are held back, and the model goes on with no mask. If
 it does not finish the spelling by itself, they are taken back, and it chooses again among the plain spellings.
 
-An integer that it writes as 2.5e3 or 3.0 is taken back too, and the next masks lead it through 2500 or 3. So is a
+An integer that it writes as 2.5e3 or 2,500 is taken back too, and the next masks lead it through 2500. So is a
 marker such as <think> that it writes as one token within a text: the next masks lead it through the characters.
 
 Where it ends a number with something forbidden, such as a line break, the number still ends. A plain mask would often
@@ -23,10 +23,13 @@ from mlx_engine.text.vocabulary import THINK_TAGS
 
 LONGEST_TRIAL = 64  # tokens, or characters of a number
 _LAST_NUMBER = re.compile(rb"[0-9][0-9.]*([eE][+-]?[0-9]*)?\Z")
-_NUMBER = re.compile(rb"(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
-_UNFINISHED = re.compile(rb"[0-9]+(,|(?=[.eE])(\.[0-9]*)?([eE][+-]?[0-9]{0,3})?)")
+_NUMBER = re.compile(rb"[1-9][0-9]{0,2}([, ][0-9]{3})+(?![0-9])|(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
+_UNFINISHED = re.compile(rb"[0-9]+((?=[.eE])(\.[0-9]*)?([eE][+-]?[0-9]{0,3})?|([, ][0-9]{3})*[, ][0-9]{0,3}|[-:/_])")
 _IS_MEANT = re.compile(rb"[0-9][eE][+-]?[0-9]|:")  # an exponent, or the end of a key in Gemma 4's notation
-_THOUSANDS = re.compile(rb"[0-9]+,[0-9]")
+_HAS_MORE_DIGITS = re.compile(rb"[0-9]+[-:/_, ][0-9]")  # as in a telephone number
+# Of tokens: those that may show a number going on in another spelling, those that go on with it, and those that end it.
+_TRIED, _GOING_ON = rb"[. ][0-9]*|[eE][+-]?[0-9]*|[-:/_,]", rb"[0-9.].*|[eE][+-]?[0-9]*"
+_ENDING = rb"[,\]}\n<].*"
 
 
 class Masks(NamedTuple):
@@ -44,15 +47,16 @@ class Trial:
         self._has_failed = self._ends_number = False
         self._has_begun = False  # with more than white space
 
-    @property
-    def may_go_on(self) -> bool:
-        """Whether a reply that the grammar calls finished may be the start of another integer, as in 0.5e3 or 50e-1."""
-        return self._has_numbers and self._number.endswith(b"0")
+    def is_finished(self, is_last_chance: bool) -> bool:
+        """Where the grammar sees a whole integer, a last zero may yet be the start of another, as in 0.5e3 or 50e-1."""
+        if is_last_chance:
+            return self._usual.is_finished(thorough=True)
+        return self._full.is_finished() and not (self._has_numbers and self._number.endswith(b"0"))
 
     def judge(self, token: int) -> Literal["take", "hold", "undo"]:
         """What to do with a token, and with those that are held."""
         self._has_failed = False
-        self._ends_number &= self._led[:1] == [token]
+        self._ends_number &= self._led[:1] == [token] and self._table.bytes[token].isdigit()
         self._led = self._led[1:] if self._led[:1] == [token] else []
         if not self._held and self._usual.count_allowed([token]):
             if self._plain:
@@ -74,28 +78,27 @@ class Trial:
         if len(written) < LONGEST_TRIAL and _UNFINISHED.fullmatch(written):
             return "hold"
         self._led, self._held, self._has_failed = self._as_integer(written, token), [], True
-        self._ends_number = self._number[-1:].isdigit() and not _THOUSANDS.match(written)
+        self._ends_number = self._number[-1:].isdigit() and bool(self._led or not _HAS_MORE_DIGITS.match(written))
+        if self._ends_number and not self._led and re.match(_ENDING, self._table.bytes[token]):
+            self._led = [token]
         return "undo"
 
     def masks(self) -> Masks:
         if self._held:
             return Masks()
-        if not (self._has_failed or self._led):
+        if not (self._has_failed or self._led or self._ends_number):
             return self.widened(self._full.mask(), self._number)
         mask = self._usual.mask()
         if self._led and mask[self._led[0]]:
             return Masks(np.arange(len(mask)) == self._led[0])
-        ends = self._ends_of_number(mask) if self._ends_number else None
+        ends = self._ends_of_number(mask) if self._ends_number and self._is_in_number(mask) else None
         return Masks(mask if ends is None else ends)
 
     def widened(self, mask: Mask, before: bytes) -> Masks:
-        """Within a text, the model may try a marker. After a number's digit, it may try a point or an exponent."""
-        table, tried, ends = self._table, self._markers_within(mask), None
-        if self._has_numbers and before[-1:].isdigit() and not mask[table.matching(rb'".*')].any():  # not a string's
-            ends = self._ends_of_number(mask)
-            tried.extend(table.matching(rb"\.[0-9]*|[eE][+-]?[0-9]*"))
-            if mask[table.eos_ids].any():
-                tried.extend(table.matching(rb","))  # as in 1,000
+        """Within a text, the model may try a marker. After a number's digit, it may try another spelling."""
+        tried, ends = self._markers_within(mask), None
+        if self._has_numbers and before[-1:].isdigit() and self._is_in_number(mask):
+            tried, ends = [*tried, *self._table.matching(_TRIED)], self._ends_of_number(mask)
         if tried and not mask[tried].all():
             mask = mask.copy()
             mask[tried] = True
@@ -109,9 +112,16 @@ class Trial:
     def _usual(self) -> Matcher:
         return self._plain or self._full
 
+    def _is_in_number(self, mask: Mask) -> bool:
+        """After a digit. A string would allow more than this: its quote, or some other character."""
+        others = mask.copy()
+        for tokens in (self._table.matching(_GOING_ON), self._table.matching(_ENDING), self._table.eos_ids):
+            others[tokens] = False
+        return not others.any()
+
     def _ends_of_number(self, mask: Mask) -> Mask | None:
         """None unless the number can both end here and go on."""
-        ends, going_on = mask.copy(), self._table.matching(rb"[0-9.].*|[eE][+-]?[0-9]*")
+        ends, going_on = mask.copy(), self._table.matching(_GOING_ON)
         ends[going_on] = False
         return ends if ends.any() and mask[going_on].any() else None
 
@@ -133,10 +143,11 @@ class Trial:
         found = _NUMBER.match(written)
         if not (self._number.isdigit() and found and found.lastindex):
             return []
-        value, taken = Decimal(found[0].decode()), self._number.decode()
-        if value != int(value) or written[found.end() :] != self._table.bytes[last]:
+        value, taken = Decimal(re.sub("[, ]", "", found[0].decode())), self._number.decode()
+        ending = [last] * (written[found.end() :] == self._table.bytes[last])
+        if value != int(value) or not (ending or found[1]):
             return []
         if not (digits := str(int(value))).startswith(taken):
             raise GrammarError(f"The model wrote an integer as {found[0].decode()}. Ask for it in digits alone.")
         tokens = self._table.encode(digits[len(taken) :]) if digits != taken else []
-        return [*tokens, last] if self._usual.count_allowed(tokens) == len(tokens) else []
+        return tokens + ending if self._usual.count_allowed(tokens) == len(tokens) else []

@@ -169,9 +169,7 @@ class Generation(Job):
         if self._writer.add(pick.token, pick.logprobs):
             return self._writer.close("stop")
         is_full = self.prompt_length + self._writer.token_count >= self.request.max_length
-        is_last_chance = is_full or not self._eos_ids
-        waits = self._trial and self._trial.may_go_on and not is_last_chance
-        if self._matcher and not waits and self._matcher.is_finished(thorough=is_last_chance):
+        if self._trial and self._trial.is_finished(is_last_chance=is_full or not self._eos_ids):
             return self._writer.close("stop")
         if self._guesser:
             self._guesser.observe(pick.token)

@@ -211,7 +211,7 @@ def test_the_tool_use_template_is_used_when_there_are_tools(folder, is_file):
 
 
 @pytest.mark.parametrize("family", ["qwen", "xml", "plain"])  # as a token, and as text
-@pytest.mark.parametrize("text", ["Qwen uses `<tool_call>` tags.", "The <tool_call> tag, or '<tool_call>'."])
+@pytest.mark.parametrize("text", ["Qwen uses `<tool_call>` tags.", "The <tool_call> JSON, or **<tool_call>**?"])
 def test_prose_about_the_opening_of_a_call_is_no_call(ask, family, text):
     answer = ask(family, text, tools=CLOCK)
     assert (answer.text, answer.tool_calls, answer.finish_reason) == (text, [], "stop")
@@ -221,7 +221,15 @@ def test_prose_about_the_opening_of_a_call_is_no_call(ask, family, text):
 
 
 @pytest.mark.parametrize("family", ["qwen", "plain"])
-@pytest.mark.parametrize("before", ["", "Let me see.\n"])
+@pytest.mark.parametrize("before", ["", " ", "Let me see.\n"])
 def test_an_opening_that_starts_a_line_is_always_held_to_a_call(ask, family, before):
     response = ask(family, f"{before}<tool_call> clock()", tools=[tool("clock", {})], parallel_tool_calls=False)
     assert (response.text, calls(response)) == (before.strip(), [("clock", {})])
+
+
+@pytest.mark.parametrize("family", ["qwen", "xml", "plain"])
+def test_a_reply_may_end_with_the_opening_and_a_call_may_follow_it_on_its_line(ask, family):
+    assert ask(family, "It is <tool_call>", tools=CLOCK).text == "It is <tool_call>"
+    for gap in ("", " "):
+        says = "Ok " + spell_call(family, "clock", {}).replace("\n", gap, 1)
+        assert calls(ask(family, says, tools=CLOCK)) == [("clock", {})]

@@ -59,6 +59,10 @@ def test_and_under_any_other_constraint(reply, grammar):
     assert reply("{tag}", "<tool_call>", grammar=Grammar.choice(["<tool_call>", "other"])).text == "<tool_call>"
 
 
+def test_and_in_an_empty_pair_of_tags(reply):
+    assert reply("Use <tool_call>{tag} tags.", "</tool_call>", tools=WRITE).text == "Use <tool_call></tool_call> tags."
+
+
 def test_and_in_reasoning(reply):
     assert reply("<think>\nA {tag} tag.\n</think>\n\nOk", tools=WRITE).reasoning == "A <think> tag."
 

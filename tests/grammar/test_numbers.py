@@ -127,14 +127,27 @@ def test_a_number_that_the_model_ends_in_a_forbidden_way_gains_no_digit(engines,
     assert ask("plain", says, schema=schema, logit_bias=second_choice, temperature=temperature).parsed == value
 
 
-def test_a_separator_of_thousands_does_not_end_a_number(engines, ask):
-    zero = {engines("plain").tokenizer.token_to_id("0"): 50}
-    assert ask("plain", "1,00", schema={"type": "integer"}, logit_bias=zero).parsed == 1000
+@pytest.mark.parametrize(("says", "value"), [("1,250,000", 1_250_000), ("12 500", 12_500), ("1,250, or", 1250)])
+def test_thousands_in_groups_keep_their_value(engines, ask, says, value):
+    closes = {engines("plain").tokenizer.token_to_id("}"): 20, 3: 10}
+    assert ask("plain", says, schema={"type": "integer"}, logit_bias=closes).parsed == value
+    schema = {"properties": {"a": {"type": "integer"}}, "additionalProperties": False}
+    assert ask("plain", f'{{"a": {says}}}', schema=schema, logit_bias=closes).parsed == {"a": value}
 
 
-def test_digits_in_a_string_are_no_number(engines, ask):
+def test_a_separator_before_more_digits_does_not_end_a_number(engines, ask):
     seven = {engines("plain").tokenizer.token_to_id("7"): 50}
-    assert ask("plain", '"1e3"', schema={"type": "string", "pattern": "^[0-9]+$"}, logit_bias=seven).parsed == "173"
+    assert ask("plain", "555-12", schema={"type": "integer"}, logit_bias=seven).parsed == 555712
+
+
+@pytest.mark.parametrize(("says", "pattern"), [("1e3", "^[0-9]+$"), ("1-3", "^[0-9X]{3}$"), ("1%3", "^[0-9a-f]{3}$")])
+def test_digits_in_a_string_are_no_number(engines, ask, says, pattern):
+    seven = {engines("plain").tokenizer.token_to_id("7"): 50}
+    assert ask("plain", f'"{says}"', schema={"type": "string", "pattern": pattern}, logit_bias=seven).parsed == "173"
+
+
+def test_a_listed_number_is_whole_at_the_limit(ask):
+    assert ask("plain", "0.5000", schema={"enum": [0.5, 0.9]}, max_tokens=3).parsed == 0.5
 
 
 @pytest.mark.usefixtures("cheap_drafts")

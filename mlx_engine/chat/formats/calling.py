@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from mlx_engine.grammar.schema.rules import Rules
 
 BLANK = r"[ \t\n]{0,8}"  # what a model may write before a marker that is only text
-# After an opening in the middle of a line, this shows that the model is only talking about it.
-PROSE = r"""(?:[`'",.;:)]| [a-z])"""
+# After an opening in the middle of a line, anything but the start of a call shows that the model only talks about it.
+PROSE = r"(?: ?[^ \t\r\n{\[<]|<\/)"
 Declarations = list[dict[str, Any]]
 Sign = Callable[[str], str]  # gives what stands for a marker in a reply's text
 
@@ -72,8 +72,8 @@ class Calling(ABC):
         def text_then_calls(name: str, text: str) -> str:
             endings = [text, f"{writer.text_up_to(self.opening, f'{name}_lead', text)} {calls}"]
             if self.is_quotable:
-                within_line = writer.rule(f"{name.upper()}_WITHIN_LINE", rf"{text} & /(?s:.*)[^\n]/")
-                endings.append(f"{writer.text_up_to(self.opening, f'{name}_quote', within_line)} prose")
+                within_line = writer.rule(f"{name.upper()}_WITHIN_LINE", rf"{text} & /(?s:.*)[^ \t\n][^\n]*/")
+                endings.append(f"{writer.text_up_to(self.opening, f'{name}_quote', within_line)} prose?")
             return writer.rule(name, " | ".join(endings))
 
         if self.is_quotable:
@@ -88,10 +88,11 @@ class Calling(ABC):
         """Without its opening."""
         divider, arguments = writer.marker(self.divider), writer.arguments(toolbox)
         heads = " | ".join(f"{self.head_of(name)} {divider} {rule}" for name, rule in arguments.items())
-        return f"({heads}) {after_arguments} {writer.marker(self.tail)} {writer.marker(self.closing)}"
+        gap = r"/[ \n]/?" * self.head.startswith("\n")  # models differ on it
+        return f"{gap} ({heads}) {after_arguments} {writer.marker(self.tail)} {writer.marker(self.closing)}"
 
     def head_of(self, name: str) -> str:
-        return literal(self.head.replace("NAME", name))
+        return literal(self.head.lstrip("\n").replace("NAME", name))
 
     # The reply
 
@@ -101,7 +102,7 @@ class Calling(ABC):
 
     def head_pattern(self, names: list[str], sign: Sign) -> str:
         """Ends where the arguments start. Its group is the name."""
-        return re.escape(self.head + sign(self.divider)).replace("NAME", r"([\w.-]+)") + "(?={)"
+        return re.escape(self.head.lstrip("\n") + sign(self.divider)).replace("NAME", r"([\w.-]+)") + "(?={)"
 
     def reader(self, tool: Tool, sign: Sign) -> Arguments:
         return JsonArguments()

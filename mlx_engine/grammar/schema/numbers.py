@@ -91,7 +91,7 @@ def other_spellings(listed: list[Any]) -> tuple[str, str] | None:
     values = [value for value in listed if type(value) is float or (type(value) is int and abs(value) < _LARGEST_EXACT)]
     if len(values) > _MOST_RESPELT or all(value == int(value) for value in values):
         return None
-    plain = [each for v in values if type(v) is float for each in _signed(v, v, r"-?0\.0+", _with_point)]
+    plain = [re.escape(f"{Decimal(repr(value)):f}") for value in values]
     return _terminal(plain), _terminal([each for v in map(float, values) for each in _signed(v, v, None, _scientific)])
 
 
