@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, Self
@@ -136,26 +137,39 @@ class _Wrapper(SimpleNamespace):
         return self.encode(text)
 
 
+@dataclass
+class _Lexer:
+    """Stands for llguidance's, which all forks of a matcher share."""
+
+    # Most calls would wait for its own lock with the GIL held, and so freeze the process.
+    lock: Any = field(default_factory=threading.RLock)
+    is_full: bool = False  # of states, after which it refuses valid text
+
+
 class Matcher:
     """One reply's place in a grammar."""
 
     def __init__(self, lark: Lark, table: TokenTable) -> None:
-        self.table, self._knows_forced_text = table, not (lark.tokens or lark.allows_any_tokens)
-        self._mask: Mask | None = None
-        source = lark.with_tokens(table.spell)
-        self._backend = _on_deep_stack(lambda: LLMatcher(table.backend, source, log_level=0, limits=_limits(lark)))
-        self._check("The constraint cannot be compiled")
+        self.table, self._lark = table, lark
+        self._knows_forced_text = not (lark.tokens or lark.allows_any_tokens)
         self._unwritten = table.unwritten if any(token.negated for token in lark.tokens) else []
+        self._mask: Mask | None = None
+        self._is_fork = False
         self.plain: Matcher | None = None  # the same grammar without its detours, where it has any
+        self._compile()
 
     def fork(self) -> Self:
+        """The matcher that was compiled stays at the start, so it can replace a lexer that is full."""
+        if self._lexer.is_full and not self._is_fork:
+            self._compile()
         twin = copy.copy(self)
-        twin._backend = self._backend.deep_copy()
+        twin._backend, twin._is_fork = twin._backend.deep_copy(), True
         return twin
 
     @property
     def is_satisfied(self) -> bool:
-        return self._backend.is_accepting()
+        with self._lexer.lock:
+            return self._backend.is_accepting()
 
     def is_finished(self, thorough: bool = False) -> bool:
         """Satisfied, with no way to go on. Sometimes only the next mask shows that: `thorough` computes it."""
@@ -177,7 +191,8 @@ class Matcher:
     def forced_tokens(self, most: int) -> list[int]:
         """Likely tokens for the text that must come next."""
         if self._knows_forced_text:
-            text = self._backend.compute_ff_bytes()[:_MOST_FORCED_BYTES].decode(errors="ignore")
+            with self._lexer.lock:
+                text = self._backend.compute_ff_bytes()[:_MOST_FORCED_BYTES].decode(errors="ignore")
             return self.table.encode(text)[:most] if text else []
         # Elsewhere that call would write out any length of text, and it trips over token references.
         forced: list[int] = []
@@ -191,19 +206,35 @@ class Matcher:
 
     def accept(self, token: int) -> None:
         self._mask = None
-        self._backend.consume_token(token)
+        with self._lexer.lock:
+            self._backend.consume_token(token)
         self._check("The constraint could not be followed")
 
-    def count_allowed(self, tokens: list[int]) -> int:
-        """How many of `tokens` could come next, without taking them."""
-        return self._backend.validate_tokens(tokens)
+    def allows(self, token: int) -> bool:
+        return bool(self.count_allowed([token]) if self._mask is None else self._mask[token])
+
+    def count_allowed(self, tokens: list[int], patience: float = -1) -> int:
+        """How many of `tokens` could come next. 0 if another fork is busy for over `patience` seconds."""
+        if not self._lexer.lock.acquire(timeout=patience):
+            return 0
+        try:
+            return self._backend.validate_tokens(tokens)
+        finally:
+            self._lexer.lock.release()
 
     def accept_prefix(self, tokens: list[int]) -> int:
         """Takes as many of `tokens` as the grammar allows, and says how many."""
         self._mask = None
-        count = self._backend.try_consume_tokens(tokens)
+        with self._lexer.lock:
+            count = self._backend.try_consume_tokens(tokens)
         self._check("The constraint could not be followed")
         return count
+
+    def _compile(self) -> None:
+        source, limits = self._lark.with_tokens(self.table.spell), _limits(self._lark)
+        self._backend = _on_deep_stack(lambda: LLMatcher(self.table.backend, source, log_level=0, limits=limits))
+        self._lexer = _Lexer()
+        self._check("The constraint cannot be compiled")
 
     def _longest_of_one_text(self) -> int | None:
         """The longest allowed token, if all the others are only shorter pieces of it."""
@@ -214,11 +245,15 @@ class Matcher:
         return longest if all(spelt[longest].startswith(spelt[other]) for other in others) else None
 
     def _next_rows(self) -> Mask:
-        bits = np.frombuffer(self._backend.compute_bitmask(), np.uint8)
+        with self._lexer.lock:
+            bits = np.frombuffer(self._backend.compute_bitmask(), np.uint8)
         self._check("No token of this model can continue the constrained reply")
         return np.unpackbits(bits, count=self.table.rows, bitorder="little").view(np.bool_)
 
     def _check(self, problem: str) -> None:
+        self._lexer.is_full |= "too many states" in self._backend.get_error()
+        if self._lexer.is_full:
+            raise GrammarError(f"{problem}: it has needed too many lexer states. Ask again, or simplify it.")
         # An error state looks like a normal stop unless it is asked about.
         if self._backend.is_error():
             # Its messages start with a place in our translation, and end with a dump of it.

@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from mlx_engine.errors import GrammarError
+from mlx_engine.grammar import helper
 from mlx_engine.grammar.matcher import Mask, Matcher
 from mlx_engine.text.vocabulary import THINK_TAGS
 
@@ -58,7 +59,7 @@ class Trial:
         self._has_failed = False
         self._ends_number &= self._led[:1] == [token] and self._table.bytes[token].isdigit()
         self._led = self._led[1:] if self._led[:1] == [token] else []
-        if not self._held and self._usual.count_allowed([token]):
+        if not self._held and self._usual.allows(token):
             if self._plain:
                 self._plain.accept(token)
             found = _LAST_NUMBER.search((self._number + self._table.bytes[token])[-LONGEST_TRIAL:])
@@ -104,9 +105,9 @@ class Trial:
             mask[tried] = True
         return Masks(mask, ends)
 
-    def count_allowed(self, tokens: list[int]) -> int:
-        """How many of `tokens` could come next with no trial."""
-        return 0 if self._held or self._led else self._usual.count_allowed(tokens)
+    def count_allowed(self, guesses: list[int]) -> int:
+        """How many could come next with no trial. It is for the worker, so it does not wait long."""
+        return 0 if self._held or self._led else self._usual.count_allowed(guesses, helper.PATIENCE_SECONDS)
 
     @property
     def _usual(self) -> Matcher:

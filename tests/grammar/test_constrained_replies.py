@@ -1,15 +1,17 @@
 import json
+import random
 import re
 import threading
 
 import jsonschema
 import pytest
+from llguidance import LLParserLimits
 from pydantic import BaseModel, Field
 
 import mlx_engine
 from mlx_engine import Grammar, GrammarError, InvalidRequestError
 from mlx_engine.grammar import grammar as grammar_module
-from mlx_engine.grammar import helper
+from mlx_engine.grammar import helper, matcher
 from mlx_engine.grammar.matcher import Matcher, TokenTable
 from tests import tiny
 
@@ -109,6 +111,28 @@ def test_a_slow_constraint_holds_up_only_its_own_reply(engine, monkeypatch):
     assert not slow.done
     gate.set()
     assert slow.text == expected
+
+
+def test_a_reply_waits_for_a_busy_fork_of_its_grammar_without_stopping_others(engine, monkeypatch):
+    grammar = Grammar.regex("(12){20}")
+    monkeypatch.setattr(helper, "PATIENCE_SECONDS", 0.001)
+    with grammar.compile(engine._token_table)._lexer.lock:  # as a fork holds it for a slow mask
+        waiting = engine.complete(PROMPT, grammar=grammar)
+        assert len(engine.complete(PROMPT, max_tokens=20, logit_bias=tiny.NO_EOS).token_ids) == 20
+        assert not waiting.done
+    assert waiting.text == "12" * 20
+
+
+def test_a_grammar_that_ran_out_of_lexer_states_serves_later_replies(engine, monkeypatch):
+    monkeypatch.setattr(matcher, "_limits", lambda lark: LLParserLimits(max_lexer_states=2000))
+    grammar, rng = Grammar.regex("[01]*1[01]{20}"), random.Random(0)
+    with pytest.raises(GrammarError, match="too many lexer states"):
+        grammar.matches("".join(rng.choices("01", k=5000)))
+    assert grammar.matches("1" * 21)
+    with pytest.raises(GrammarError, match="too many lexer states"):
+        for seed in range(50):
+            _ = engine.complete(PROMPT, grammar=grammar, temperature=9, seed=seed, logit_bias=tiny.NO_EOS).text
+    assert len(engine.complete(PROMPT, grammar=grammar, max_tokens=10).text) == 10
 
 
 def test_token_references_name_control_and_ordinary_tokens(engine):
