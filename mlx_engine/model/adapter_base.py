@@ -20,31 +20,43 @@ _ROUNDING = 2**-8  # of a value, in bfloat16
 _BEYOND_CHANCE = 5  # standard deviations
 
 
-def check_base(adapter: ModelFiles, declared: str, base: ModelFiles, changes: dict[str, Floats]) -> None:
-    """By weights if both models are on the disk, or else by name. `changes` are what it adds to each first row."""
-    original = _found(declared, adapter.folder)
-    ours, theirs = first_rows(base), first_rows(original) if original else {}
-    if not (common := ours.keys() & theirs.keys()):
+def check_base(adapter: ModelFiles, declared: str, saved_as: str, base: ModelFiles, changes: dict[str, Floats]) -> None:
+    """By weights if both models are on the disk, or else by name.
+
+    `saved_as` is the adapter's path as the training was given it, and `changes` are what it adds to each first row.
+    """
+    ours = first_rows(base)
+    originals = [rows for rows in map(first_rows, _found(declared, saved_as, adapter.folder)) if rows.keys() & ours]
+    if originals:
+        problem = max(_difference(ours, theirs, changes) for theirs in originals)
+    else:
         plain = _plain_name(declared)
         problem = "has another name" * (plain != _plain_name(base.name)) or "may be another" * (plain in _SAY_NOTHING)
-    elif not all(_are_alike(ours[name], theirs[name]) for name in common):
-        problem = "has other weights"
-    else:
-        gaps = {name: ours[name].values - theirs[name].values for name in common}
-        problem = "has it fused in already" * _is_fused(gaps, changes)
     if problem:
         raise ModelLoadError(
             f"{adapter.name} was trained on {declared}, and {base.name} {problem}. Load that model or, if you know "
-            f"that this one suits the adapter, name it in the adapter's {hub.ADAPTER_CONFIG}."
+            f"that this one suits the adapter, put its whole path or Hub id in the adapter's {hub.ADAPTER_CONFIG}."
         )
 
 
-def _found(declared: str, adapter: Path) -> ModelFiles | None:
-    """A relative path starts where the training ran, which is usually above the adapter."""
-    paths = (start / os.path.expanduser(declared) for start in (*adapter.resolve().parents, Path()))  # noqa: PTH111
-    if folder := next((path for path in paths if os.path.isfile(path / "config.json")), None):  # noqa: PTH113
-        return ModelFiles(declared, folder)
-    return hub.cached(declared) if hub.is_hub_id(declared) else None
+def _found(declared: str, saved_as: str, adapter: Path) -> list[ModelFiles]:
+    """All that it may mean. A relative path starts where the training ran, which is usually above the adapter."""
+    adapter = adapter.resolve()
+    exact = [each for each in (*adapter.parents, Path()) if os.path.realpath(each / saved_as) == str(adapter)]
+    for starts in (exact, adapter.parents):
+        paths = {start / os.path.expanduser(declared) for start in starts}  # noqa: PTH111
+        if folders := [path for path in paths if os.path.isfile(path / "config.json")]:  # noqa: PTH113
+            return [ModelFiles(declared, folder) for folder in folders]
+    return [cached] if hub.is_hub_id(declared) and (cached := hub.cached(declared)) else []
+
+
+def _difference(ours: dict[str, Row], theirs: dict[str, Row], changes: dict[str, Floats]) -> str:
+    common = ours.keys() & theirs.keys()
+    if not all(_are_alike(ours[name], theirs[name]) for name in common):
+        return "has other weights"
+    return "has it fused in already" * _is_fused(
+        {name: ours[name].values - theirs[name].values for name in common}, changes
+    )
 
 
 def _plain_name(model: str) -> str:

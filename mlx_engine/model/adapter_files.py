@@ -57,7 +57,8 @@ class AdapterFile:
         if not is_peft and (last := max(int(key.partition(".")[0]) for key in pairs)) != layers - 1:
             raise ModelLoadError(f"{files.name} is for a model of {last + 1} layers, and {base.name} has {layers}.")
         if declared := config.get("base_model_name_or_path" if is_peft else "model"):
-            check_base(files, str(declared), base, {key: pair.down @ pair.up[:, 0] for key, pair in pairs.items()})
+            changes = {key: pair.down @ pair.up[:, 0] for key, pair in pairs.items()}
+            check_base(files, str(declared), str(config.get("adapter_path", "")), base, changes)
         return cls(files.name, hashlib.sha256(json.dumps(config).encode() + data).digest(), pairs)
 
 

@@ -39,9 +39,9 @@ def tuned(source, target, part):
     return target
 
 
-def check(declared, base, adapter=Path("/a")):
+def check(declared, base, adapter=Path("/a"), saved_as=""):
     files = base if isinstance(base, ModelFiles) else ModelFiles.locate(base)
-    check_base(ModelFiles("a", adapter), str(declared), files, {})
+    check_base(ModelFiles("a", adapter), str(declared), saved_as, files, {})
 
 
 @pytest.mark.parametrize("part", ["input_layernorm", "self_attn.q_proj"])
@@ -86,9 +86,18 @@ def test_a_relative_path_starts_where_the_adapter_was_trained(checkpoint, tmp_pa
     check("mlx_model", right, tmp_path / "one/runs/adapters")
     with pytest.raises(ModelLoadError, match="has other weights"):
         check("mlx_model", wrong, tmp_path / "one/runs/adapters")
-    monkeypatch.chdir(tmp_path)
     with pytest.raises(ModelLoadError, match="may be another"):
-        check("mlx_model", wrong)
+        check("mlx_model", wrong, tmp_path / "downloaded", "adapters")
+    check("mlx_model", wrong, tmp_path / "elsewhere", "../elsewhere")
+
+
+def test_where_a_relative_path_may_mean_two_models_neither_is_guessed(checkpoint, tmp_path):
+    right = shutil.copytree(checkpoint(), tmp_path / "base")
+    wrong = tuned(checkpoint(), tmp_path / "runs/base", "input_layernorm")
+    check("base", right, tmp_path / "runs/a", "runs/a")
+    for base, saved_as in ((wrong, "runs/a"), (wrong, ""), (right, "")):
+        with pytest.raises(ModelLoadError, match="has other weights"):
+            check("base", base, tmp_path / "runs/a", saved_as)
 
 
 @pytest.mark.parametrize("suffix", ["nvfp4", "mixed-3-6bit", "FP8", "MLX-4bit-DWQ", "qat-q4_0-unquantized"])
