@@ -250,7 +250,7 @@ def start_engine(settings: Settings, link: Link | None) -> Engine:
     padding, suppressed = checkpoint.padding_rows(tokenizer), checkpoint.suppressed_ids(tokenizer)
     eos_ids, defaults = checkpoint.eos_ids(tokenizer) - suppressed, checkpoint.sampling_defaults()
     if ignored := checkpoint.ignored_settings():
-        _log.warning("Not applied, from the generation_config.json of %s: %s.", name, ", ".join(ignored))
+        _log.warning("Not applied, from the generation settings of %s: %s.", name, ", ".join(ignored))
     draft = None if settings.draft_model is None else _open_draft(settings.draft_model, checkpoint, tokenizer)
     blueprint = Blueprint(settings, device, checkpoint, draft, context, sorted({*padding, *suppressed}), link)
     blueprint.fetch_weights()  # on this thread, where Ctrl-C can stop a download

@@ -114,5 +114,6 @@ def test_the_command_takes_a_field_and_never_puts_vectors_out_of_step_with_rows(
         assert json.loads(cli("embed", "-", "-m", model, *column, stdin=piped).stdout)["text"] == "a"
     assert "Row 3: It has no text" in embed("in.csv", "id,text\n1,a\n2,\n3,b", *column).stderr
     assert "Row 3 is blank" in embed("in.csv", "text\na\n\nb", *column, "-o", output).stderr
+    assert "Row 2 is blank" in embed("in.csv", "id,text\n,\n2,b", *column, "-o", output).stderr
     assert "2 rows" in embed("in.csv", "id,text\n1,a\n2,b\n,\n", *column, "-o", output).stderr
     assert "UTF-16" in cli("embed", "-", "-m", model, stdin="hi".encode("utf-16-le")).stderr

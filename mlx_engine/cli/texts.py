@@ -87,15 +87,16 @@ def _cells_in(source: Path, column: str | None, is_joined_by_place: bool) -> dic
     with ExitStack() as closing:
         table = Input(rereadable(source, closing), str(source))
         lines, word = list(table), "Row" if table.is_table else "Line"
-        names = table.columns if table.is_table else list({name: None for line in lines for name in line.fields})
+        names = table.columns
+        header = next(table.rows(), (0, []))[0] if table.is_table else 0
     if column is None or column not in names:
         raise InvalidRequestError(f"Name a --column. There are: {', '.join(names)}.")
-    for place, line in enumerate(lines):
+    for expected, line in enumerate(lines, header + 1):
         if line.problem or not (isinstance(text := line.fields.get(column), str) and text.strip()):
             raise InvalidRequestError(f"{word} {line.number}: {line.problem or f'It has no text in {column!r}.'}")
-        if is_joined_by_place and table.is_table and line.number != lines[0].number + place:
+        if is_joined_by_place and table.is_table and line.number != expected:
             raise InvalidRequestError(
-                f"Row {lines[0].number + place} is blank, so later vectors would be out of step with their rows. "
+                f"Row {expected} is blank, so later vectors would be out of step with their rows. "
                 "Delete it, or leave --output out to get each vector with its row's number."
             )
     return {line.number: line.fields[column] for line in lines}

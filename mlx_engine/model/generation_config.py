@@ -10,6 +10,7 @@ from mlx_engine.request import check_option
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _HONOURED = {*_SAMPLING, "do_sample", "eos_token_id", "suppress_tokens", "stop_strings"}
+_ONCE_IN_THE_CONFIG = ("repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "num_beams", "min_length")
 # Keys about caches, speed, padding and what transformers returns.
 _NO_EFFECT = re.compile(
     r"_.*|transformers_version|(bos|pad|decoder_start)_token_id|use_cache|(max_)?cache_.*|(disable_)?compile.*"
@@ -23,7 +24,8 @@ def without_a_file(family: Family, config: Mapping[str, Any]) -> dict[str, Any]:
     """Older checkpoints keep their sampling in config.json. Some hold only transformers' defaults there."""
     is_chosen = config.get("do_sample") or config.get("temperature") not in (None, 1)
     chosen = {key: config[key] for key in ("do_sample", *_SAMPLING) if is_chosen and key in config}
-    return chosen or family.sampling
+    others = {key: config[key] for key in _ONCE_IN_THE_CONFIG if config.get(key) not in (None, 1)}
+    return (chosen or family.sampling) | others
 
 
 def sampling_defaults(config: Mapping[str, Any]) -> dict[str, Any]:

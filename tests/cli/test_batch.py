@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from mlx_engine.cli.batch import lines as batch_lines
+from mlx_engine.cli.batch.lines import Line
+from mlx_engine.cli.batch.recipe import Recipe, Template
 from mlx_engine.cli.live import budget_bar
 from tests import tiny
 from tests.scripted import script, spell_call, tool
@@ -222,3 +224,9 @@ def test_results_in_format_1_go_on_with_the_sampling_that_made_them(batch, folde
     as_format_1()
     batch(LINES, model=folder, max_tokens=30)
     assert replies()[1:] == [expected(engine, line["prompt"], seed=line["seed"], max_tokens=30) for line in LINES[1:]]
+
+
+def test_a_result_of_format_1_stands_only_if_its_numbers_were_shown_as_written():
+    recipe = Recipe(Template("{v}"), [], None, False, {}, Path(), [], False)
+    lines = (Line(1, json.loads(text), text=text) for text in ('{"v": 1.1}', '{"v": "é"}', '{"v": 1.10}'))
+    assert list(map(recipe.reads_as_format_1_did, lines)) == [True, True, False]

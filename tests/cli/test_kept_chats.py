@@ -159,7 +159,8 @@ def test_the_list_shows_a_question_and_not_its_attachment(chat, cli, checkpoint)
 
 def test_ollamas_words_are_understood(chat, cli, checkpoint):
     lines = [
-        "/set system Be  terse",
+        '/set system """Be  terse"""',
+        "/set think false",
         "/set parameter num_predict 1",
         "/set nothink",
         "/set temperature",
@@ -180,8 +181,9 @@ def test_ollamas_words_are_understood(chat, cli, checkpoint):
         ('"""a\r\rb"""\rc\r', ["a\n\nb", "c"]),
         ('"""a""" or?\r"""b"""\r', ['"""a""" or?', '"""b"""']),
         ("a\x1b\rb\r", ["a\nb"]),
+        ('"""\r/clear\r"""\r/system """a\rb"""\r', [" /clear", '/system """a\nb"""']),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_a_message_may_have_several_lines(keys, lines):
     with create_pipe_input() as keyboard, create_app_session(keyboard):

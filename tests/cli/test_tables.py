@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from mlx_engine.cli.batch.lines import Input
 from mlx_engine.cli.batch.results import Results
 from tests import adapters
 from tests.scripted import script
@@ -153,12 +154,23 @@ def test_a_columns_name_may_hold_any_punctuation(batch, engine):
         assert first["probabilities"] == pytest.approx(engine.classify("b c, d {}", ["1", "2"]), abs=1e-4)
 
 
-def test_semicolons_part_the_cells_even_where_commas_are_more(batch):
-    rows = [["Well, now, then", "text"], ["a", "b, c"]]
-    batch(write("in.csv", rows, delimiter=";"), "out.csv", *TEMPLATE, "--max-tokens", 1)
-    assert [row[:2] for row in read("out.csv", delimiter=";")] == rows
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("Well, now, then;b\na;b, c", ["Well, now, then", "b"]),
+        ("Review, in full;Stars\nGood, really;5", ["Review, in full", "Stars"]),
+        ("id,text,tags(a;b)\n1,hi,x;y", ["id", "text", "tags(a;b)"]),
+        ("id,text\t\n1,a\t", ["id", "text"]),
+    ],
+)
+def test_the_separator_is_the_one_that_parts_every_row_alike(tmp_path, text, columns):
+    (path := tmp_path / "in.csv").write_text(text)
+    assert Input(path, path.name).columns == columns
 
 
-@pytest.mark.parametrize("template", ["{text", "{text} }", "{}", "plain", '{text} as {"a": 1}'])
-def test_a_template_with_a_stray_brace_or_no_field_is_refused(batch, template):
-    assert "needs plain fields" in batch(write("in.csv"), "out.csv", "--template", template).stderr
+@pytest.mark.parametrize("template", ["{text", "{text} }", "{}", "plain", '{text} as {"a": 1}', "{label: x} {text}"])
+def test_a_template_with_a_stray_brace_or_no_field_is_refused_at_once(batch, template):
+    Path("in.jsonl").write_text('{"text": "a"}')
+    for name in (write("in.csv"), "in.jsonl"):
+        assert "Write a brace as {{" in batch(name, "out.jsonl", "--template", template).stderr
+    assert not Path("out.jsonl").exists()

@@ -55,3 +55,11 @@ def test_yarn_extends_a_qwens_context(tmp_path):
     with mlx_engine.load(tiny.write_checkpoint(tmp_path, "qwen3", rope_scaling=yarn)) as engine:
         assert engine.model.context_length == 2048
         assert len(engine.complete([5] * 600, max_tokens=2, logit_bias=tiny.NO_EOS).token_ids) == 2
+
+
+def test_with_no_file_the_configs_own_settings_are_honoured_or_named(folder, caplog):
+    (folder / "generation_config.json").unlink()
+    tiny.edit_json(folder / "config.json", repetition_penalty=1.3, no_repeat_ngram_size=2, num_beams=1, min_length=0)
+    with mlx_engine.load(folder) as engine:
+        assert engine.model.defaults == {"temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.3}
+    assert caplog.text.strip().endswith(": no_repeat_ngram_size.")

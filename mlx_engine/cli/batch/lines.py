@@ -75,15 +75,18 @@ class Input:
             return lines[0][4]
         header, *rows = [line for line in "".join("".join(lines).split('"')[::2]).split("\n") if line] or [""]
 
-        def merit(separator: str) -> tuple[bool, int]:
-            """Where cells are parted by something else, a spreadsheet does not quote their commas."""
+        def merit(separator: str) -> tuple[bool, int, bool]:
+            """Where semicolons part the cells, a spreadsheet does not quote their commas."""
             count = header.count(separator)
-            return separator != "," and {count} == {row.count(separator) for row in rows} != {0}, count
+            return {count} == {row.count(separator) for row in rows} != {0}, count, separator == ";"
 
         return max(self._separators or ",", key=merit)
 
     @cached_property
     def columns(self) -> list[str]:
+        """In JSONL, the fields of all its lines."""
+        if not self.is_table:
+            return list({name: None for line in self for name in line.fields})
         names = [name.strip() for name in next(self.rows(), (0, []))[1]]
         for name in (name for name, count in Counter(names).items() if name and count > 1):
             raise InvalidRequestError(f"{self._name} has two columns named {name!r}. Rename one.")

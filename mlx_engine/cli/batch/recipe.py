@@ -38,8 +38,7 @@ _CHAT_OPTIONS = (
     "continue_final_message",
 )
 OPTION_FIELDS = (*OPTION_NAMES, *_CHAT_OPTIONS, *_CONSTRAINTS)
-# A column's name may hold any punctuation. One that starts with a quote is rather JSON whose braces were not doubled.
-_PIECE = re.compile(r"""\{\{|\}\}|\{([^{}"'\s][^{}]*)\}|[{}]""")
+_PIECE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]")  # a column's name may hold any other punctuation
 
 Work = Response | Pending[dict[str, float]]
 
@@ -101,10 +100,11 @@ class Recipe:
             raise InvalidRequestError(
                 f"--option-field goes with --template, and takes one of {', '.join(OPTION_FIELDS)}."
             )
-        if template and source.is_table and (missing := (template.names | fields) - set(source.columns)):
+        wanted = template.names | (fields if source.is_table else set()) if template else set()
+        if wanted and (source.is_table or source.columns) and (missing := wanted - set(source.columns)):
             raise InvalidRequestError(
-                f'There is no column {min(missing)!r}. Name columns in a --template, such as "Summarise: {{text}}". '
-                f"There are: {', '.join(source.columns) or 'none'}."
+                f"There is no column {min(missing)!r}. There are: {', '.join(source.columns) or 'none'}. Name them in "
+                'a --template, such as "Summarise: {text}". Write a brace as {{ or }}.'
             )
         return cls(
             template, flags.option_fields, flags.system, flags.raw, options, folder, flags.labels, source.is_table
@@ -155,7 +155,13 @@ class Recipe:
         return sorted(self._options_among(line.fields)) if self.template else []
 
     def reads_as_format_1_did(self, line: Line) -> bool:
-        """Results in format 1 come from runs in which every option's name was an option, and tools were dropped."""
+        """Results in format 1 come from runs in which every option's name was an option, and tools were dropped.
+
+        In a template, they also respelt numbers: 1.10 became 1.1.
+        """
+        filled = (name for name in (self.template.names if self.template else ()) if name in line.fields)
+        if any(line.as_written(name) != json.dumps(line.fields[name], ensure_ascii=False) for name in filled):
+            return False
         unused = self.data_named_as_options(line)
         return unused.issubset(_CHAT_OPTIONS) and set(self.options_in(line)).isdisjoint(_CHAT_OPTIONS)
 

@@ -77,7 +77,7 @@ def _rows(source: Input) -> Iterator[tuple[int, list[str]]]:
     if source.is_table:
         yield from source.rows()
         return
-    names = list({name: None for line in source for name in line.fields})
+    names = source.columns
     yield 0, list(map(_inert, names))
     for line in source:
         values = ((name, line.fields.get(name)) for name in names)

@@ -27,8 +27,12 @@ SETTABLE = {
     "thinking": "true or false, for a model that can reason.",
     "reasoning_effort": "low, medium or high, for a model that has it.",
 }
-_OLLAMAS = {"think": "thinking true", "nothink": "thinking false"}
-_OLLAMAS |= {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
+_OLLAMAS = {
+    "think": "thinking",
+    "nothink": "thinking",
+    "num_predict": "max_tokens",
+    "repeat_penalty": "repetition_penalty",
+}
 _COMMAND = re.compile(r"/([A-Za-z]+|\?)(?:\s+(.*))?", re.DOTALL)
 
 
@@ -113,6 +117,7 @@ def _model(talk: Talk, name: str) -> None:
 
 def _system(talk: Talk, text: str) -> None:
     if text:
+        text = re.sub('(?s)^"""(.*)"""$', r"\1", text).strip()
         talk.engine.tokenizer.encode(text)
         talk.transcript.system = None if text == "off" else text
     talk.remark(f"System message: {talk.transcript.system or 'none'}")
@@ -123,13 +128,13 @@ def _set(talk: Talk, arguments: str) -> None:
         rows = [[name, _in_force(talk, name), meaning] for name, meaning in SETTABLE.items()]
         return print_table(["Option", "Value", "Meaning"], rows, is_result=False)
     name, *value = re.split(r"[\s=]+", arguments.removeprefix("parameter "), maxsplit=1)
-    name, *value = [*_OLLAMAS.get(name, name).replace("-", "_").split(), *value] or [""]
-    if name == "system":
-        return _system(talk, "".join(value))
+    if (name := name.replace("-", "_")) == "system":
+        return _system(talk, re.sub('^"([^"]*)"$', r"\1", "".join(value)))
+    name, value = _OLLAMAS.get(name, name), value or {"think": ["true"], "nothink": ["false"]}.get(name, [])
     if name not in SETTABLE:
         cure = "Start the chat with --context-length." if name in ("num_ctx", "context_length") else "/set lists them."
         raise InvalidRequestError(f"There is no option {name!r}. {cure}")
-    options = {**talk.setup.options, name: _parse_value(name, " ".join(value))}
+    options = {**talk.setup.options, name: _parse_value(name, "".join(value))}
     talk.engine.check_options(**options)
     talk.setup = replace(talk.setup, options={key: each for key, each in options.items() if each is not None})
     return talk.remark(f"{name}={_in_force(talk, name) or 'the default'}")

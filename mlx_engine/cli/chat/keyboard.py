@@ -1,5 +1,6 @@
 """Reads what is typed, with history and completion."""
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
@@ -14,7 +15,9 @@ from prompt_toolkit.output import create_output
 from mlx_engine.cli.chat.commands import COMMANDS, SETTABLE
 from mlx_engine.cli.flags import known_models
 
-_QUOTES = '"""'  # around a message of several lines, as in Ollama
+# Around a message of several lines, as in Ollama.
+_OPEN_QUOTES = re.compile(r'(/(set )?system )?"""(?!.*""").*', re.DOTALL)
+_QUOTED = re.compile(r'"""(?=.*\n)((?:(?!""").)*)"""', re.DOTALL)
 _WORDS: dict[str, Callable[[], Iterable[str]]] = {
     "set": lambda: SETTABLE,
     "model": known_models,
@@ -39,9 +42,7 @@ class CommandCompleter(Completer):
 def typed_lines(earlier: Iterable[str]) -> Iterator[str]:
     """`earlier` are for the Up key, the newest first."""
     keys = KeyBindings()
-    is_in_quotes = Condition(
-        lambda: (text := prompt.default_buffer.text).startswith(_QUOTES) and text.count(_QUOTES) == 1
-    )
+    is_in_quotes = Condition(lambda: bool(_OPEN_QUOTES.fullmatch(prompt.default_buffer.text)))
     for bind in (keys.add("escape", "enter"), keys.add("enter", filter=is_in_quotes)):
         bind(lambda event: event.current_buffer.insert_text("\n"))
     prompt: PromptSession[str] = PromptSession(
@@ -63,5 +64,7 @@ def typed_lines(earlier: Iterable[str]) -> Iterator[str]:
 
 
 def _unquoted(text: str) -> str:
-    before, *parts = text.split(_QUOTES)
-    return parts[0].strip("\n") if not before and parts[1:] == [""] and "\n" in text else text
+    if not (found := _QUOTED.fullmatch(text)):
+        return text
+    message = found[1].strip("\n")
+    return " " * message.startswith("/") + message  # so that it is no command
