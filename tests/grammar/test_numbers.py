@@ -1,5 +1,6 @@
 import json
 import math
+import random
 import re
 
 import pytest
@@ -171,3 +172,33 @@ def test_a_real_model_that_ends_a_number_with_a_line_break_keeps_it(smol_folder)
     with mlx_engine.load(smol_folder) as engine:
         asked = {"schema": {"type": "integer", "minimum": 0, "maximum": 1000}, "temperature": 0}
         assert engine.complete("Ages:\n31\n31\n31\n", **asked).parsed == 31
+
+
+@pytest.mark.usefixtures("cheap_drafts", "small_blocks")
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])  # the second cannot rewind
+def test_numbers_on_trial_come_out_alike_alone_and_in_a_batch_with_guesses(checkpoint, family):
+    rng, items = random.Random(family), [{"type": "integer"}, UNIT, CENTS, {"enum": [5e-05, 0.5, 1, 20]}]
+    with mlx_engine.load(checkpoint(family), speculate=False, prefix_cache=False) as plain:
+        characters = plain.tokenizer.encode("0125.e-, ]\n")
+        cases = [
+            {
+                "schema": rng.choice([item := rng.choice(items), {"type": "array", "items": item, "minItems": 3}]),
+                "logit_bias": {token: rng.uniform(4, 7) for token in characters},
+                **{"max_tokens": rng.choice([1, 3, 8, 20]), "temperature": 1, "seed": seed},
+            }
+            for seed in range(24)
+        ]
+
+        def outcome(response):
+            try:
+                return response.text, response.finish_reason
+            except GrammarError as error:
+                return str(error), "error"
+
+        alone = [outcome(plain.complete("[1, 20, 0.5, 1, 20, ", **case)) for case in cases]
+    with mlx_engine.load(checkpoint(family)) as engine:
+        assert list(map(outcome, [engine.complete("[1, 20, 0.5, 1, 20, ", **case) for case in cases])) == alone
+    for case, (text, reason) in zip(cases, alone, strict=True):
+        assert reason == "error" or len(text) <= case["max_tokens"]
+        assert reason != "stop" or Grammar.json_schema(case["schema"]).matches(text)
+    assert {"stop", "length"} <= {reason for _, reason in alone}
