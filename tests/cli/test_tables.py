@@ -160,6 +160,7 @@ def test_a_columns_name_may_hold_any_punctuation(batch, engine):
         ("Well, now, then;b\na;b, c", ["Well, now, then", "b"]),
         ("Review, in full;Stars\nGood, really;5", ["Review, in full", "Stars"]),
         ("id,text,tags(a;b)\n1,hi,x;y", ["id", "text", "tags(a;b)"]),
+        ("a;b\r1,5;x, y, z\r", ["a", "b"]),
         ("id,text\t\n1,a\t", ["id", "text"]),
     ],
 )

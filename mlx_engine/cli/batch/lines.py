@@ -73,7 +73,8 @@ class Input:
             lines = list(islice(filter(str.strip, iter(lambda: file.readline(MAX_LINE), "")), _LINES_TRIED))
         if lines and _declares_separator(lines[0]):
             return lines[0][4]
-        header, *rows = [line for line in "".join("".join(lines).split('"')[::2]).split("\n") if line] or [""]
+        outside_quotes = "".join("".join(lines).split('"')[::2])
+        header, *rows = re.findall("[^\r\n]+", outside_quotes) or [""]
 
         def merit(separator: str) -> tuple[bool, int, bool]:
             """Where semicolons part the cells, a spreadsheet does not quote their commas."""
