@@ -67,12 +67,13 @@ def claude(server):
 
 
 @pytest.fixture
-def logged(caplog):
-    """Gives the log, once it has a line: that is written after the reply is sent."""
-    caplog.set_level("INFO", "mlx_engine.server")
+def logged(server, caplog):
+    """Gives this test's log. A line is written after its reply is sent, so it waits until `server` is idle."""
 
     def read():
-        wait_until(lambda: caplog.messages)
+        wait_until(lambda: not server.server_state.tasks)
         return "".join(f"{line}\n" for line in caplog.messages)
 
+    read()  # an earlier test's last line may still be on its way
+    caplog.set_level("INFO", "mlx_engine.server")
     return read

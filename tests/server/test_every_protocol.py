@@ -48,7 +48,6 @@ def test_a_request_has_one_line_in_the_log_without_its_text(server, logged, path
     assert call(server, path, BODIES[path]("secret words")).status == 200
     assert call(server, path, BODIES[path]([{"type": "text", "text": ["secret"]}])).status == 400
     assert call(server, path, BODIES[path]("secret " * 1000)).status == 400
-    wait_until(lambda: logged().count("\n") == 3)
     answered, _, overflow = logged().splitlines()
     figures = r"prompt=\d+ cached=\d+ reply=\d tokens/s=[\d.]+ [\d.]+s"
     assert re.fullmatch(f"POST {path} 200 {re.escape(server.engine.model.name)} {figures}", answered)
