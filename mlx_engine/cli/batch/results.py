@@ -5,13 +5,13 @@ import fcntl
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from mlx_engine.cli.batch.identity import Identity, Record
 from mlx_engine.cli.batch.lines import Line
+from mlx_engine.cli.files import replacing
 from mlx_engine.errors import InvalidRequestError
 
 _RECORD_START = b'{"line": '
@@ -107,15 +107,13 @@ class Results:
         )
 
     def _rewrite(self) -> None:
-        with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
-            draft = Path(folder, "results")
+        with replacing(self._path) as draft:
             file = draft.open("a+b")
             self._lock(file)
             file.writelines(self._kept())
             file.flush()
             os.fsync(file.fileno())
             shutil.copymode(self._path, draft)
-            draft.replace(self._path)
         self._file.close()
         self._file = file
 

@@ -5,7 +5,6 @@ import hashlib
 import json
 import re
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from mlx_engine.cli.batch.identity import Record
 from mlx_engine.cli.batch.lines import Input
 from mlx_engine.cli.batch.results import Results
+from mlx_engine.cli.files import replacing
 from mlx_engine.errors import InvalidRequestError
 
 # Some spreadsheets trim a cell, or take full-width signs for these.
@@ -41,11 +41,9 @@ class Table:
             header.append(_inert(name))
         is_csv = self._path.suffix.lower() == ".csv"
         separator = "\t" if not is_csv else ";" if source.is_table and source.separator == ";" else ","
-        with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
+        with replacing(self._path) as draft:
             # Without the BOM, Excel reads the file in another encoding.
-            with (draft := Path(folder, "table")).open(
-                "w", encoding="utf-8-sig", errors="backslashreplace", newline=""
-            ) as file:
+            with draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
                 writer, width = csv.writer(file, delimiter=separator), len(header) - len(new)
                 writer.writerow(header)
                 for number, own in rows:
@@ -55,7 +53,6 @@ class Table:
             self._hashes.write_text(f"{self._check_is_ours()} {_hash(draft)}")  # both, in case of a kill just here
             if self._path.exists():
                 shutil.copymode(self._path, draft)
-            draft.replace(self._path)
 
     def _check_is_ours(self) -> str:
         """Gives its hash, if it has any content."""

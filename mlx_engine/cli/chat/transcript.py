@@ -3,11 +3,11 @@
 import bisect
 import json
 import re
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mlx_engine.chat.messages import IMAGE_MARK, Message, as_given, check_messages
+from mlx_engine.cli.files import replacing
 from mlx_engine.errors import InvalidRequestError, one_line
 from mlx_engine.text import strict_json
 
@@ -97,12 +97,9 @@ def excerpt(message: Message, length: int) -> str:
 
 
 def write_privately(path: Path, value: object) -> None:
-    """Replaces the file in one step, so that a crash leaves the old one or the new one."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, "chat.json")
+    with replacing(path) as draft:
         draft.touch(0o600)
         draft.write_text(json.dumps(value, ensure_ascii=False, indent=2) + "\n", "utf-8", "backslashreplace")
-        draft.replace(path)
 
 
 def _holds_only_a_chat(path: Path) -> bool:
