@@ -63,8 +63,8 @@ class Folder:
                     end = first + common_length(self._tokens_in(parts[0], stretch.end - first), tokens, first)
                     if stretch.start < end and (end == stretch.end or stretch.kind != SNAPSHOT):
                         found.append(Entry(parts[0], stretch, end))
-        self._touch(_longest(found), now)
-        return _longest(found)
+        self._touch(useful := _longest(found), now)
+        return useful
 
     def read(self, entry: Entry, size: int) -> memoryview:
         """The state's `size` bytes. A file that has anything else is deleted, and raises OSError."""

@@ -71,6 +71,7 @@ class TokenTable:
         self._matching: dict[bytes, NDArray[np.intp]] = {}
         markers = (row for row in marker_ids if row < self.rows and table[row] and row not in eos_ids)
         self.spellings = {row: ids for row in markers if (ids := encode(table[row].decode()))}
+        self.markers = {table[row].decode(): row for row in self.spellings}
         # 0xFF is llguidance's mark for a control token, and is never part of UTF-8.
         tokens = [b"" if data.startswith(b"\xff") else data for data in table]
         # It gets an EOS of its own, past the model's rows. `Matcher.mask` allows the real ones.

@@ -128,11 +128,10 @@ class Trial:
 
     def _markers_within(self, mask: Mask) -> list[int]:
         """Those whose characters could start here. A call within reasoning should end the reasoning first."""
-        table = self._table
-        markers = {table.bytes[row].decode(): row for row in table.spellings}
-        if THINK_TAGS[1] in markers and mask[markers[THINK_TAGS[1]]]:
-            markers.pop("<tool_call>", None)
-        return [row for row in markers.values() if mask[table.spellings[row][0]]]
+        markers, spellings = self._table.markers, self._table.spellings
+        is_reasoning = THINK_TAGS[1] in markers and mask[markers[THINK_TAGS[1]]]
+        left_out = markers.get("<tool_call>") if is_reasoning else None
+        return [row for row in markers.values() if row != left_out and mask[spellings[row][0]]]
 
     def _as_text(self, marker: int) -> list[int]:
         """Its characters, if they fit. At the start of a reply, <think> is meant as a marker."""

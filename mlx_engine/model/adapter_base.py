@@ -25,8 +25,9 @@ def check_base(adapter: ModelFiles, declared: str, saved_as: str, base: ModelFil
 
     `saved_as` is the adapter's path as the training was given it, and `changes` are what it adds to each first row.
     """
-    ours = first_rows(base)
-    originals = [rows for rows in map(first_rows, _found(declared, saved_as, adapter.folder)) if rows.keys() & ours]
+    found = _found(declared, saved_as, adapter.folder)
+    ours = first_rows(base) if found else {}
+    originals = [rows for rows in map(first_rows, found) if rows.keys() & ours]
     if originals:
         problem = max(_difference(ours, theirs, changes) for theirs in originals)
     else:

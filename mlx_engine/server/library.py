@@ -152,9 +152,11 @@ class Library:
             return self._engines[name]
 
     def _start(self, name: str) -> Engine:
-        if name not in self._own and hub.cached(name) is None:
-            raise ModelLoadError(f"{name} has left the Hub cache.")
-        engine = start_engine(self._own.get(name) or self._for_another(hub.cached(name)), None)
+        if (settings := self._own.get(name)) is None:
+            if (cached := hub.cached(name)) is None:
+                raise ModelLoadError(f"{name} has left the Hub cache.")
+            settings = self._for_another(cached)
+        engine = start_engine(settings, None)
         try:
             if name == self.default:
                 self._adapters = {key: engine.load_adapter(files) for key, files in self._adapter_files.items()}
