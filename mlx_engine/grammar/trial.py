@@ -6,31 +6,31 @@ it does not finish the spelling by itself, they are taken back, and it chooses a
 
 An integer that it writes as 2.5e3 or 2,500 is taken back too, and the next masks lead it through 2500. So is a
 marker such as <think> that it writes as one token within a text: the next masks lead it through the characters.
+A comma that could start the next item is held for one token, to see whether a digit follows it. That is so common
+that masks and guesses go on past it.
 
 Where it ends a number with something forbidden, such as a line break, the number still ends. A plain mask would often
 leave another digit as the likeliest token.
 """
 
 import re
-from decimal import Decimal
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from mlx_engine.errors import GrammarError
-from mlx_engine.grammar import helper
+from mlx_engine.grammar import helper, respelling
 from mlx_engine.grammar.matcher import Mask, Matcher
 from mlx_engine.text.vocabulary import THINK_TAGS
 
 LONGEST_TRIAL = 64  # tokens, or characters of a number
 _LAST_NUMBER = re.compile(rb"[0-9][0-9.]*([eE][+-]?[0-9]*)?\Z")
-_NUMBER = re.compile(rb"[1-9][0-9]{0,2}([, ][0-9]{3})+(?![0-9])|(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
-_UNFINISHED = re.compile(rb"[0-9]+((?=[.eE])(\.[0-9]*)?([eE][+-]?[0-9]{0,3})?|([, ][0-9]{3})*[, ][0-9]{0,3}|[-:/_])")
 _IS_MEANT = re.compile(rb"[0-9][eE][+-]?[0-9]|:")  # an exponent, or the end of a key in Gemma 4's notation
-_HAS_MORE_DIGITS = re.compile(rb"[0-9]+[-:/_, ][0-9]")  # as in a telephone number
+_HAS_MORE_DIGITS = re.compile(rb"[0-9]+[-:/_ ][0-9]")  # as in a telephone number
 # Of tokens: those that may show a number going on in another spelling, those that go on with it, and those that end it.
 _TRIED, _GOING_ON = rb"[. ][0-9]*|[eE][+-]?[0-9]*|[-:/_,]", rb"[0-9.].*|[eE][+-]?[0-9]*"
-_ENDING = rb"[,\]}\n<].*"
+_ENDING, _DIGITS = rb"[,\]}\n<].*", rb"[0-9]+"
 
 
 class Masks(NamedTuple):
@@ -44,6 +44,7 @@ class Trial:
         self._full, self._plain, self._table, self._has_numbers = full, plain, full.table, has_numbers
         self._number = b""  # with which the taken tokens end
         self._held: list[int] = []
+        self._past_comma: Matcher | None = None  # while only a comma is held
         self._led: list[int] = []  # the tokens that come next
         self._has_failed = self._ends_number = False
         self._has_begun = False  # with more than white space
@@ -54,21 +55,89 @@ class Trial:
             return self._usual.is_finished(thorough=True)
         return self._full.is_finished() and not (self._has_numbers and self._number.endswith(b"0"))
 
+    @property
+    def ahead(self) -> Matcher:
+        """The place from which guesses go on."""
+        return self._past_comma or self._full
+
+    def forced_tokens(self, most: int) -> list[int]:
+        return self.ahead.forced_tokens(most)
+
     def judge(self, token: int) -> Literal["take", "hold", "undo"]:
         """What to do with a token, and with those that are held."""
-        self._has_failed = False
-        self._ends_number &= self._led[:1] == [token] and self._table.bytes[token].isdigit()
-        self._led = self._led[1:] if self._led[:1] == [token] else []
+        data, is_led = self._table.bytes[token], self._led[:1] == [token]
+        is_retry, self._has_failed = self._has_failed, False
+        self._ends_number &= is_led and bool(re.fullmatch(rb"[0-9.]+", data))
+        self._led = self._led[1:] if is_led else []
+        if self._past_comma:
+            return self._judge_after_comma(token)
         if not self._held and self._usual.allows(token):
-            if self._plain:
-                self._plain.accept(token)
-            found = _LAST_NUMBER.search((self._number + self._table.bytes[token])[-LONGEST_TRIAL:])
-            self._number = found[0] if found else b""
-            self._has_begun |= bool(self._table.bytes[token].strip())
-            return "take"
+            return "hold" if not is_retry and self._holds_comma(token) else self._take([token])
         if not self._held and token in self._table.spellings:
             self._led, self._has_failed = self._as_text(token), True
             return "undo"
+        return self._judge_spelling(token)
+
+    def masks(self) -> Masks:
+        if self._past_comma:
+            return self._with_digits(self._past_comma.mask())
+        if self._held:
+            return Masks()
+        if not (self._has_failed or self._led or self._ends_number):
+            return self._widened(self._full.mask(), self._number)
+        mask = self._usual.mask()
+        if self._led and mask[self._led[0]]:
+            return Masks(np.arange(len(mask)) == self._led[0])
+        ends = self._ends_of_number(mask) if self._ends_number and self._is_in_number(mask) else None
+        return Masks(mask if ends is None else ends)
+
+    def masks_after(self, guesses: Iterable[int], masks: Iterable[Mask]) -> Iterator[Masks]:
+        """What `masks` would give after each guess, given the grammar's own."""
+        number = b"" if self._past_comma else self._number
+        for guess, mask in zip(guesses, masks, strict=False):
+            is_held = self._is_comma_after(number, guess) and not self._has_digits(mask)
+            number = _last_number(number + self._table.bytes[guess])
+            yield self._with_digits(mask) if is_held else self._widened(mask, number)
+
+    def count_allowed(self, guesses: list[int]) -> int:
+        """How many could come next with no trial. It is for the worker, so it does not wait long."""
+        if self._led or self._has_failed or (self._held and not self._past_comma):
+            return 0
+        return max(0, self._usual.count_allowed(self._held + guesses, helper.PATIENCE_SECONDS) - len(self._held))
+
+    @property
+    def _usual(self) -> Matcher:
+        return self._plain or self._full
+
+    def _take(self, tokens: list[int]) -> Literal["take"]:
+        for token in tokens:
+            if self._plain:
+                self._plain.accept(token)
+            self._number = _last_number(self._number + self._table.bytes[token])
+            self._has_begun |= bool(self._table.bytes[token].strip())
+        self._held = []
+        return "take"
+
+    def _holds_comma(self, token: int) -> bool:
+        """Where a digit may follow it anyway, as in a string, there is nothing to find out."""
+        if self._is_comma_after(self._number, token):
+            past = self._full.fork()
+            past.accept(token)
+            if not self._has_digits(past.mask()):
+                self._held, self._past_comma = [token], past
+        return self._past_comma is not None
+
+    def _judge_after_comma(self, token: int) -> Literal["take", "hold", "undo"]:
+        (comma,), self._past_comma = self._held, None
+        if self._usual.count_allowed([comma, token]) == 2:
+            return self._take([comma, token])
+        as_item = [comma, *self._table.encode(" "), token]
+        if self._table.bytes[token].isdigit() and self._full.count_allowed(as_item) < len(as_item):
+            return self._judge_spelling(token)
+        self._led, self._held, self._has_failed = [comma], [], True  # as in [1,250], which has two items
+        return "undo"
+
+    def _judge_spelling(self, token: int) -> Literal["take", "hold", "undo"]:
         self._held.append(token)
         written = self._number + b"".join(self._table.bytes[each] for each in self._held)
         if self._full.count_allowed(self._held) == len(self._held):
@@ -76,42 +145,38 @@ class Trial:
                 return "hold"
             self._plain, self._held, self._number = None, [], b""  # it cannot follow the reply from here
             return "take"
-        if len(written) < LONGEST_TRIAL and _UNFINISHED.fullmatch(written):
+        if len(written) < LONGEST_TRIAL and respelling.is_unfinished(written):
             return "hold"
-        self._led, self._held, self._has_failed = self._as_integer(written, token), [], True
-        self._ends_number = self._number[-1:].isdigit() and bool(self._led or not _HAS_MORE_DIGITS.match(written))
-        if self._ends_number and not self._led and re.match(_ENDING, self._table.bytes[token]):
+        first, led = self._held[0], self._in_plain_digits(written, token)
+        self._led, self._held, self._has_failed = led or [], [], True
+        self._ends_number = self._number[-1:].isdigit() and (led is not None or not _HAS_MORE_DIGITS.match(written))
+        if not led and self._is_comma_after(self._number, first) and self._usual.allows(first):
+            self._led = [first]
+        elif not led and self._ends_number and re.match(_ENDING, self._table.bytes[token]):
             self._led = [token]
         return "undo"
 
-    def masks(self) -> Masks:
-        if self._held:
-            return Masks()
-        if not (self._has_failed or self._led or self._ends_number):
-            return self.widened(self._full.mask(), self._number)
-        mask = self._usual.mask()
-        if self._led and mask[self._led[0]]:
-            return Masks(np.arange(len(mask)) == self._led[0])
-        ends = self._ends_of_number(mask) if self._ends_number and self._is_in_number(mask) else None
-        return Masks(mask if ends is None else ends)
-
-    def widened(self, mask: Mask, before: bytes) -> Masks:
+    def _widened(self, mask: Mask, number: bytes) -> Masks:
         """Within a text, the model may try a marker. After a number's digit, it may try another spelling."""
         tried, ends = self._markers_within(mask), None
-        if self._has_numbers and before[-1:].isdigit() and self._is_in_number(mask):
+        if self._has_numbers and number[-1:].isdigit() and self._is_in_number(mask):
             tried, ends = [*tried, *self._table.matching(_TRIED)], self._ends_of_number(mask)
         if tried and not mask[tried].all():
             mask = mask.copy()
             mask[tried] = True
         return Masks(mask, ends)
 
-    def count_allowed(self, guesses: list[int]) -> int:
-        """How many could come next with no trial. It is for the worker, so it does not wait long."""
-        return 0 if self._held or self._led else self._usual.count_allowed(guesses, helper.PATIENCE_SECONDS)
+    def _with_digits(self, mask: Mask) -> Masks:
+        """A digit counts only as the model's first choice, never in place of a line break."""
+        wider = mask.copy()
+        wider[self._table.matching(_DIGITS)] = True
+        return Masks(wider, mask)
 
-    @property
-    def _usual(self) -> Matcher:
-        return self._plain or self._full
+    def _has_digits(self, mask: Mask) -> bool:
+        return bool(mask[self._table.matching(_DIGITS)].any())
+
+    def _is_comma_after(self, number: bytes, token: int) -> bool:
+        return self._has_numbers and number.isdigit() and self._table.bytes[token] == b","
 
     def _is_in_number(self, mask: Mask) -> bool:
         """After a digit. A string would allow more than this: its quote, or some other character."""
@@ -138,16 +203,18 @@ class Trial:
         tokens, is_tag = self._table.spellings[marker], self._table.bytes[marker].decode() in THINK_TAGS
         return tokens if (self._has_begun or not is_tag) and self._usual.count_allowed(tokens) == len(tokens) else []
 
-    def _as_integer(self, written: bytes, last: int) -> list[int]:
-        """The tokens that finish the number in digits alone, and then `last`, with which the model ended it."""
-        found = _NUMBER.match(written)
-        if not (self._number.isdigit() and found and found.lastindex):
-            return []
-        value, taken = Decimal(re.sub("[, ]", "", found[0].decode())), self._number.decode()
-        ending = [last] * (written[found.end() :] == self._table.bytes[last])
-        if value != int(value) or not (ending or found[1]):
-            return []
-        if not (digits := str(int(value))).startswith(taken):
-            raise GrammarError(f"The model wrote an integer as {found[0].decode()}. Ask for it in digits alone.")
-        tokens = self._table.encode(digits[len(taken) :]) if digits != taken else []
-        return tokens + ending if self._usual.count_allowed(tokens) == len(tokens) else []
+    def _in_plain_digits(self, written: bytes, last: int) -> list[int] | None:
+        """The tokens that finish the number as the grammar allows, and then `last` if that is what ended it."""
+        found, taken = respelling.respell(written, self._table.bytes[last]), self._number.decode()
+        for plain in found.plain if taken.isdigit() else ():
+            if not plain.startswith(taken):
+                raise GrammarError(f"The model wrote an integer as {found.written}. Ask for it in digits alone.")
+            tokens = self._table.encode(plain[len(taken) :]) if plain != taken else []
+            if self._usual.count_allowed(tokens) == len(tokens):
+                return tokens + [last] * (written[len(found.written) :] == self._table.bytes[last])
+        return None
+
+
+def _last_number(text: bytes) -> bytes:
+    found = _LAST_NUMBER.search(text[-LONGEST_TRIAL:])
+    return found[0] if found else b""

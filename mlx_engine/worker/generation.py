@@ -74,7 +74,7 @@ class Generation(Job):
     def candidate(self) -> Candidate:
         """For guesses. A reply whose masks are slow takes none."""
         is_slow = self._helper and (self.is_paused or self._helper.is_slow)
-        return Candidate(self, self._guesser, 0 if is_slow else self.request.max_length - self.length - 1)
+        return Candidate(self, self._guesser, 0 if is_slow else max(0, self.request.max_length - self.length - 1))
 
     @property
     def job(self) -> "Future[Verdict]":
@@ -94,7 +94,7 @@ class Generation(Job):
             self._matcher, self._helper = start.fork(), Helper(pool)
             self._trial = Trial(self._matcher, start.plain and start.plain.fork(), self._form.has_schemas)
         if speculates and self.request.max_length - len(self.tokens) > 2:
-            self._guesser = Guesser(self.tokens, self._matcher.forced_tokens if self._matcher else None)
+            self._start_guessing(self.tokens)
 
     def acceptable(self, guesses: Tokens[int]) -> list[int]:
         """The guesses up to the first that could not be taken."""
@@ -107,9 +107,11 @@ class Generation(Job):
         """How to pick the next token, and the one after each guess should that guess be right."""
         trial, penalties, request = self._trial, self._penalties, self.request
         masks: Iterable[Masks] = repeat(Masks())
-        if trial and self._helper and self._matcher:
-            first, later = trial.masks(), self._helper.masks_after(self._matcher, list(guesses)) if guesses else []
-            masks = [first, *map(trial.widened, later, map(self._tokenizer.id_to_bytes, guesses))]
+        if trial and self._helper:
+            first, later = trial.masks(), self._helper.masks_after(trial.ahead, list(guesses)) if guesses else []
+            masks = [first, *trial.masks_after(guesses, later)]
+        for pick in self._held:
+            penalties = penalties and penalties.after(pick.token)
         draws: list[Draw] = []
         for guess, each in zip((None, *guesses), masks, strict=False):
             penalties = penalties.after(guess) if penalties and guess is not None else penalties
@@ -125,6 +127,7 @@ class Generation(Job):
             raise not_finite(len(self.tokens) - 1)
         self._first_token_at = self._first_token_at or time.perf_counter()
         if self._helper is None:
+            self._observe(pick)
             return self._take(pick) or 0
         is_ready = self._helper.start(lambda: self._follow(pick, is_last))
         self.has_waited |= not is_ready
@@ -141,20 +144,30 @@ class Generation(Job):
         """Takes a token under a constraint, and makes the next mask ready."""
         assert self._trial and self._writer
         picks, self._held = (*self._held, pick), ()
-        verdict: Verdict = 0
         ruling = self._trial.judge(pick.token) if len(picks) > 1 or pick.token not in self._eos_ids else "take"
         if ruling == "undo":
-            picks, verdict = (), len(picks)
-        elif ruling == "hold":
+            if self._guesser and len(picks) > 1:  # it has seen the held ones
+                self._start_guessing(self.tokens[: -len(picks)])
+            self._trial.masks()
+            return len(picks)
+        if ruling == "hold":
             picks, self._held = (), picks
             if len(self.tokens) >= self.max_length:
                 return self._writer.close("length")
         for each in picks:
             if reason := self._take(each):
                 return reason
-        if is_last or verdict:
+        self._observe(pick)
+        if is_last:
             self._trial.masks()
-        return verdict
+        return 0
+
+    def _start_guessing(self, tokens: Tokens[int]) -> None:
+        self._guesser = Guesser(tokens, self._trial.forced_tokens if self._trial else None)
+
+    def _observe(self, pick: Pick) -> None:
+        if self._guesser:
+            self._guesser.observe(pick.token)
 
     def _take(self, pick: Pick) -> FinishReason | None:
         """Gives the reason if the reply ends here."""
@@ -171,8 +184,6 @@ class Generation(Job):
         is_full = self.prompt_length + self._writer.token_count >= self.request.max_length
         if self._trial and self._trial.is_finished(is_last_chance=is_full or not self._eos_ids):
             return self._writer.close("stop")
-        if self._guesser:
-            self._guesser.observe(pick.token)
         return self._writer.close("length") if is_full else None
 
     def _close(self, end: FinishReason | Exception) -> None:

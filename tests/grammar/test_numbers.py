@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import mlx_engine
 from mlx_engine import Grammar, GrammarError
-from tests.scripted import script
+from mlx_engine.grammar.trial import Trial
+from tests.scripted import calls, script, spell_call, tool
 
 UNIT = {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}
 CENTS = {"type": "number", "multipleOf": 0.01, "exclusiveMaximum": 100}
@@ -136,6 +137,81 @@ def test_thousands_in_groups_keep_their_value(engines, ask, says, value):
     assert ask("plain", f'{{"a": {says}}}', schema=schema, logit_bias=closes).parsed == {"a": value}
 
 
+def priced(kind):
+    """Its second value is fixed, as a script loses its place once a comma is taken out."""
+    properties = {"price": kind, "count": {"const": 2}}
+    return {"properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+@pytest.mark.usefixtures("cheap_drafts")
+@pytest.mark.parametrize(
+    ("says", "kind", "value"),
+    [
+        ("1,250", "integer", 1250),
+        ("-1,250,000", "integer", -1_250_000),
+        ("1,25,000", "integer", 125_000),
+        ("1,250.75", "number", 1250.75),
+        ("1 250.75", "number", 1250.75),
+        ("1,250.75", "integer", 1250),
+        ("12,5", "number", 12.5),
+        ("0,125", "number", 0.125),
+        ("1234,5678", "number", 1234.5678),
+        ("12,50", "integer", 12),
+        ("1,2,3", "number", 1),
+        ("1", "integer", 1),
+    ],
+)
+def test_a_comma_within_a_number_does_not_start_the_next_key(ask, says, kind, value):
+    response = ask("plain", f'{{"price": {says}, "count": 2}}', schema=priced({"type": kind}))
+    assert response.text == json.dumps({"price": value, "count": 2})
+
+
+@pytest.mark.parametrize("family", ["qwen", "gemma"])
+def test_nor_does_it_in_a_call(ask, family):
+    says = spell_call(family, "buy", {"price": 1250, "count": 2}).replace("1250", "1,250")
+    tools = [tool("buy", **priced({"type": "integer"}))]
+    response = ask(family, says, tools=tools, tool_choice="required", parallel_tool_calls=False)
+    assert calls(response) == [("buy", {"price": 1250, "count": 2})]
+
+
+def test_a_comma_whose_number_cannot_be_used_is_tried_only_once(ask):
+    assert ask("plain", '{"price": 12,5}', schema=priced({"type": "integer"})).parsed["price"] == 12
+    assert ask("plain", '{"price": 1,250}', schema=priced({"type": "integer", "maximum": 9})).parsed["price"] == 1
+
+
+@pytest.mark.usefixtures("cheap_drafts")
+def test_a_comma_between_the_numbers_of_a_list_stays_one(ask):
+    pair = {"type": "array", "items": {"type": "number"}, "minItems": 2}
+    assert ask("plain", "[1,250]", schema=pair).parsed == [1, 50]  # the script's 2 stands where the space must
+    assert ask("plain", "[1,5]", schema=pair | {"minItems": 1, "maxItems": 1}).parsed == [1]
+    assert ask("plain", '["1,250"]', schema={"type": "array"}).parsed == ["1,250"]
+
+
+def test_a_digit_that_is_only_the_second_choice_after_a_comma_is_not_taken(engines, ask):
+    seven = {engines("plain").tokenizer.token_to_id("7"): 50}
+    assert ask("plain", '{"price": 1,\n', schema=priced({"type": "number"}), logit_bias=seven).parsed["price"] == 1
+
+
+@pytest.mark.usefixtures("cheap_drafts")
+def test_a_held_comma_costs_no_pass(checkpoint, monkeypatch):
+    def passes():
+        with mlx_engine.load(checkpoint()) as engine:
+            script(monkeypatch, engine, '{"price": 987, "count": 2}')
+            assert engine.complete([5], schema=priced({"type": "integer"})).parsed["price"] == 987
+            return engine.stats().forward_passes
+
+    held = passes()
+    monkeypatch.setattr(Trial, "_is_comma_after", lambda *_: False)
+    assert held == passes() < 12
+
+
+@pytest.mark.parametrize("max_tokens", [11, 12, 13])
+def test_a_limit_cuts_at_a_held_comma_as_anywhere_else(ask, max_tokens):
+    says = '{"price": 1, "count": 2}'
+    response = ask("plain", says, schema=priced({"type": "integer"}), max_tokens=max_tokens)
+    assert (response.text, response.finish_reason) == (says[:max_tokens], "length")
+
+
 def test_a_separator_before_more_digits_does_not_end_a_number(engines, ask):
     seven = {engines("plain").tokenizer.token_to_id("7"): 50}
     assert ask("plain", "555-12", schema={"type": "integer"}, logit_bias=seven).parsed == 555712
@@ -168,10 +244,12 @@ def test_a_listed_number_may_be_spelt_in_any_way(ask, says, members):
     assert ask("plain", f"[{says}]", schema={"items": {"enum": members}}).parsed == [float(says)]
 
 
-def test_a_real_model_that_ends_a_number_with_a_line_break_keeps_it(smol_folder):
+def test_a_real_model_keeps_its_number_whatever_ends_or_divides_it(smol_folder):
     with mlx_engine.load(smol_folder) as engine:
         asked = {"schema": {"type": "integer", "minimum": 0, "maximum": 1000}, "temperature": 0}
         assert engine.complete("Ages:\n31\n31\n31\n", **asked).parsed == 31
+        asked["schema"] = priced({"type": "integer"})
+        assert engine.complete('{"price": 1,250, "count": 2}\n' * 3, **asked).parsed["price"] == 1250
 
 
 @pytest.mark.usefixtures("cheap_drafts", "small_blocks")
@@ -182,11 +260,14 @@ def test_numbers_on_trial_come_out_alike_alone_and_in_a_batch_with_guesses(check
         characters = plain.tokenizer.encode("0125.e-, ]\n")
         cases = [
             {
-                "schema": rng.choice([item := rng.choice(items), {"type": "array", "items": item, "minItems": 3}]),
+                "schema": rng.choice(
+                    [item := rng.choice(items), {"type": "array", "items": item, "minItems": 3}, priced(item)]
+                ),
                 "logit_bias": {token: rng.uniform(4, 7) for token in characters},
-                **{"max_tokens": rng.choice([1, 3, 8, 20]), "temperature": 1, "seed": seed},
+                **{"max_tokens": rng.choice([1, 3, 8, 20, 40]), "temperature": 1, "seed": seed},
+                "frequency_penalty": rng.choice([0, 0.5]),
             }
-            for seed in range(24)
+            for seed in range(36)
         ]
 
         def outcome(response):
