@@ -79,7 +79,7 @@ class Engine:
         )
         prompt, rendered = self._intake.chat_prompt(conversation)
         dialect = self.tokenizer.prompter_for(conversation).dialect
-        return self._generate(prompt, options, adapter, ReplyForm.of_turn(dialect, rendered.reasoning, toolbox, answer))
+        return self._generate(prompt, options, adapter, ReplyForm.of_turn(dialect, rendered, toolbox, answer))
 
     def encode_chat(
         self,

@@ -73,6 +73,7 @@ class Rendered(NamedTuple):
     reasoning: Reasoning
     messages: list[Message]  # as the template got them
     variables: dict[str, Any]
+    is_within_answer: bool = False
 
     @property
     def image_marks(self) -> list[str]:
@@ -140,7 +141,7 @@ class Prompter:
             before, found, _ = text.partition(self._mark("end"))
             if not found:
                 raise InvalidRequestError("This model's template cannot continue the last message. Ask it anew.")
-            return Rendered(before, "none", messages, variables)
+            return Rendered(before, "none", messages, variables, is_within_answer=True)
         return Rendered(*self._with_thinking(text, conversation.thinking), messages, variables)
 
     def encode(

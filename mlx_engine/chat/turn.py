@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from mlx_engine.chat.dialect import Dialect
-from mlx_engine.chat.prompt import Reasoning
+from mlx_engine.chat.prompt import Reasoning, Rendered
 from mlx_engine.chat.reply_grammar import reply_grammar
 from mlx_engine.chat.splitter import ChannelSplitter, Splitter
 from mlx_engine.chat.tools import Tool, Toolbox
@@ -19,13 +19,15 @@ class ReplyForm:
     dialect: Dialect | None = None  # None for a reply that is only text
     reasoning: Reasoning = "none"
     tools: tuple[Tool, ...] = ()
+    is_within_text: bool = False  # so even a first <think> is only its characters
 
     @classmethod
-    def plain(cls, grammar: Grammar | None) -> Self:
-        return cls(grammar, grammar)
+    def plain(cls, grammar: Grammar | None, is_within_text: bool = True) -> Self:
+        return cls(grammar, grammar, is_within_text=is_within_text)
 
     @classmethod
-    def of_turn(cls, dialect: Dialect, reasoning: Reasoning, toolbox: Toolbox, answer: Grammar | None) -> Self:
+    def of_turn(cls, dialect: Dialect, prompt: Rendered, toolbox: Toolbox, answer: Grammar | None) -> Self:
+        reasoning = prompt.reasoning
         if dialect.calling.has_channels:
             if reasoning == "none":  # it continues an answer, and cannot leave that channel
                 if toolbox.is_required:
@@ -37,9 +39,9 @@ class ReplyForm:
         if (answer or toolbox.is_required) and reasoning != "begun" and not may_open:
             reasoning = "none"
         if reasoning == "none" and not toolbox.callable:
-            return cls.plain(answer)
+            return cls.plain(answer, prompt.is_within_answer)
         grammar = reply_grammar(dialect, toolbox, answer, reasoning) if answer or toolbox.callable else None
-        return cls(answer, grammar, dialect, reasoning, toolbox.callable)
+        return cls(answer, grammar, dialect, reasoning, toolbox.callable, prompt.is_within_answer)
 
     @property
     def has_schemas(self) -> bool:

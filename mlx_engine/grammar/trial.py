@@ -39,7 +39,7 @@ class Masks(NamedTuple):
 
 
 class Trial:
-    def __init__(self, full: Matcher, plain: Matcher | None, has_numbers: bool) -> None:
+    def __init__(self, full: Matcher, plain: Matcher | None, has_numbers: bool, has_begun: bool) -> None:
         """The caller advances `full`, by the tokens that are taken. `plain` is the same grammar with no detours."""
         self._full, self._plain, self._table, self._has_numbers = full, plain, full.table, has_numbers
         self._number = b""  # with which the taken tokens end
@@ -47,7 +47,7 @@ class Trial:
         self._past_comma: Matcher | None = None  # while only a comma is held
         self._led: list[int] = []  # the tokens that come next
         self._has_failed = self._ends_number = False
-        self._has_begun = False  # with more than white space
+        self._has_begun = has_begun  # its text, with more than white space
 
     def is_finished(self, is_last_chance: bool) -> bool:
         """Where the grammar sees a whole integer, a last zero may yet be the start of another, as in 0.5e3 or 50e-1."""

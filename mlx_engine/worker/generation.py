@@ -92,7 +92,8 @@ class Generation(Job):
         self._penalties = Penalties(options, self.request.prompt.ids) if Penalties.are_needed(options) else None
         if start:
             self._matcher, self._helper = start.fork(), Helper(pool)
-            self._trial = Trial(self._matcher, start.plain and start.plain.fork(), self._form.has_schemas)
+            plain = start.plain and start.plain.fork()
+            self._trial = Trial(self._matcher, plain, self._form.has_schemas, self._form.is_within_text)
         if speculates and self.request.max_length - len(self.tokens) > 2:
             self._start_guessing(self.tokens)
 

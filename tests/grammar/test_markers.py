@@ -31,10 +31,10 @@ def qwen(request, tmp_path_factory):
 def reply(qwen, monkeypatch):
     """`{tag}` in `says` is a tag that is meant as text. The script leaves room for its characters."""
 
-    def run(says, tag="<think>", **options):
+    def run(says, tag="<think>", messages="Hi", **options):
         engine = qwen[0]
         scripted.script(monkeypatch, engine, says.replace("{tag}", tag + "_" * (len(engine.tokenizer.encode(tag)) - 1)))
-        response = engine.chat("Hi", **{"max_tokens": 200, **options})
+        response = engine.chat(messages, **{"max_tokens": 200, **options})
         response.wait()
         return response
 
@@ -65,6 +65,18 @@ def test_and_in_an_empty_pair_of_tags(reply):
 
 def test_and_in_reasoning(reply):
     assert reply("<think>\nA {tag} tag.\n</think>\n\nOk", tools=WRITE).reasoning == "A <think> tag."
+
+
+@pytest.mark.parametrize("constraint", [{"tools": WRITE}, {"grammar": Grammar.regex(".*")}], ids=["tools", "regex"])
+def test_and_at_the_start_of_a_reply_that_continues_a_message(reply, constraint):
+    messages = [{"role": "user", "content": "Which tag?"}, {"role": "assistant", "content": "It is `"}]
+    response = reply("{tag}`.", messages=messages, continue_final_message=True, **constraint)
+    assert (response.text, response.reasoning) == ("<think>`.", "")
+
+
+def test_and_at_the_start_of_raw_text(qwen, monkeypatch):
+    scripted.script(monkeypatch, qwen[0], "<think>" + "_" * (len(qwen[0].tokenizer.encode("<think>")) - 1) + "a")
+    assert qwen[0].complete("It is ", grammar=Grammar.regex(".*")).text == "<think>a"
 
 
 def test_it_stays_masked_where_its_characters_would_break_the_schema(reply):
