@@ -15,7 +15,8 @@ T = TypeVar("T")
 
 PATIENCE_SECONDS = 0.02
 _QUICK_SECONDS = 0.002
-_SLOW_IN_A_ROW = 3  # after which the worker does not wait at all
+_LONGEST_SECONDS = 1.0  # an ambiguous grammar's masks get slower with every token, without end
+_IN_A_ROW = 3  # slow jobs after which the worker does not wait at all, or too long ones after which the reply fails
 
 
 class Helper(Generic[T]):
@@ -23,12 +24,12 @@ class Helper(Generic[T]):
 
     def __init__(self, pool: futures.Executor) -> None:
         self._pool = pool
-        self._slow_in_a_row = 0
+        self._seconds = [0.0] * _IN_A_ROW  # of CPU time, for each of the last jobs
         self.job: futures.Future[T] | None = None
 
     @property
     def is_slow(self) -> bool:
-        return self._slow_in_a_row >= _SLOW_IN_A_ROW
+        return min(self._seconds) > _QUICK_SECONDS
 
     def start(self, work: Callable[[], T]) -> bool:
         """Whether it was done within a moment."""
@@ -36,9 +37,14 @@ class Helper(Generic[T]):
         def timed() -> T:
             started = time.thread_time()
             result = work()
-            self._slow_in_a_row = (self._slow_in_a_row + 1) * (time.thread_time() - started > _QUICK_SECONDS)
+            self._seconds = [*self._seconds[1:], time.thread_time() - started]
             return result
 
+        if min(self._seconds) > _LONGEST_SECONDS:
+            raise GrammarError(
+                f"The grammar takes over the limit of {_LONGEST_SECONDS:g} s for each token. "
+                "Make it less ambiguous, so that a text can match it in only one way."
+            )
         patience = 0 if self.is_slow else PATIENCE_SECONDS
         self.job = self._pool.submit(timed)
         return _is_done_within(self.job, patience)

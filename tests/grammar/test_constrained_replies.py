@@ -1,7 +1,10 @@
+import contextlib
+import itertools
 import json
 import random
 import re
 import threading
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -111,6 +114,17 @@ def test_a_slow_constraint_holds_up_only_its_own_reply(engine, monkeypatch):
     assert not slow.done
     gate.set()
     assert slow.text == expected
+
+
+@pytest.mark.parametrize(("seconds", "fails"), [([2], True), ([2, 2, 0], False)])
+def test_masks_that_stay_over_their_time_limit_end_only_their_own_reply(engine, monkeypatch, seconds, fails):
+    clock = itertools.accumulate(step for each in itertools.cycle(seconds) for step in (0, each))
+    monkeypatch.setattr(helper, "time", SimpleNamespace(thread_time=lambda: next(clock)))
+    asked = {"max_tokens": 9, "logit_bias": tiny.NO_EOS}
+    slow = engine.complete(PROMPT, grammar=Grammar.gbnf('root ::= "a" root root | ""'), **asked)
+    assert len(engine.complete(PROMPT, **asked).token_ids) == 9
+    with pytest.raises(GrammarError, match="less ambiguous") if fails else contextlib.nullcontext():
+        assert (set(slow.text), len(slow.token_ids)) == ({"a"}, 9)
 
 
 def test_a_reply_waits_for_a_busy_fork_of_its_grammar_without_stopping_others(engine, monkeypatch):
