@@ -143,8 +143,8 @@ class Trial:
         if self._full.count_allowed(self._held) == len(self._held):
             if len(self._held) < LONGEST_TRIAL and not _IS_MEANT.search(written):
                 return "hold"
-            self._plain, self._held, self._number = None, [], b""  # it cannot follow the reply from here
-            return "take"
+            self._plain = None  # it cannot follow the reply from here
+            return self._take(self._held)
         if len(written) < LONGEST_TRIAL and respelling.is_unfinished(written):
             return "hold"
         first, led = self._held[0], self._in_plain_digits(written, token)

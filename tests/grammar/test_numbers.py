@@ -117,6 +117,8 @@ def test_the_end_of_the_context_cuts_a_trial_short(checkpoint, monkeypatch):
     [
         *((f"42{end}", {"type": "integer"}, 42) for end in ("\n", ". Done", ", or so", " kg", "%")),
         ("0.9\n", UNIT, 0.9),
+        ("0.6e3\n", {"type": "number", "minimum": 500}, 600),
+        ("8.5e-1\n", UNIT, 0.85),
         ("10\n", {"enum": [10, 107]}, 10),
         ("[42 ]", {"type": "array", "items": {"type": "integer"}, "maxItems": 1}, [42]),
         ('{"a": 42, "b', {"type": "object", "properties": {"a": {}}, "additionalProperties": False}, {"a": 42}),
