@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from mlx_engine.bench.synthetic import write_byte_tokenizer
 from mlx_engine.sample.sampler import Sampler
+from mlx_engine.worker.generation import Generation
 from tests import tiny
 from tests.vocabularies import added
 
@@ -75,7 +76,26 @@ def script(monkeypatch, engine, text):
     monkeypatch.setattr(Sampler, "submit", submit)
 
 
-_submit = Sampler.submit
+def follow(monkeypatch, engine, goes_on):
+    """From now on each reply's logits favour the first token of `goes_on(its text so far)`, or EOS if that is empty."""
+    tokenizer, texts = engine.tokenizer, {}
+
+    def draws(reply, guesses):
+        for index, draw in enumerate(made := _draws(reply, guesses)):
+            texts[draw.seed, draw.position] = tokenizer.decode([*reply.tokens[reply.prompt_length :], *guesses[:index]])
+        return made
+
+    def submit(sampler, logits, draws):
+        for index, draw in enumerate(draws):
+            wanted = tokenizer.encode_exactly(goes_on(texts[draw.seed, draw.position]))
+            logits = logits.at[index, wanted[0] if wanted else 3].add(mx.array(100.0))
+        return _submit(sampler, logits, draws)
+
+    monkeypatch.setattr(Generation, "draws", draws)
+    monkeypatch.setattr(Sampler, "submit", submit)
+
+
+_submit, _draws = Sampler.submit, Generation.draws
 
 
 def tool(name, properties, strict=False, **keywords):

@@ -6,8 +6,9 @@ it does not finish the spelling by itself, they are taken back, and it chooses a
 
 An integer that it writes as 2.5e3 or 2,500 is taken back too, and the next masks lead it through 2500. So is a
 marker such as <think> that it writes as one token within a text: the next masks lead it through the characters.
-A comma that could start the next item is held for one token, to see whether a digit follows it. That is so common
-that masks and guesses go on past it.
+
+A comma or a point that is allowed after digits is held for one token, since only that shows what it is: 1,250 starts
+no other key, and "42. So" has no fraction. Such marks are so common that masks and guesses go on past them.
 
 Where it ends a number with something forbidden, such as a line break, the number still ends. A plain mask would often
 leave another digit as the likeliest token.
@@ -32,6 +33,8 @@ _HAS_MORE_DIGITS = re.compile(rb"[0-9]+[-:/_ ][0-9]")  # as in a telephone numbe
 _TRIED, _GOING_ON = rb"[. ][0-9]*|[eE][+-]?[0-9]*|[-:/_,]", rb"[0-9.].*|[eE][+-]?[0-9]*"
 _ENDING, _DIGITS = rb"[,\]}\n<].*", rb"[0-9]+"
 
+Ruling = Literal["take", "hold", "undo"]
+
 
 class Masks(NamedTuple):
     allowed: Mask | None = None
@@ -44,7 +47,8 @@ class Trial:
         self._full, self._plain, self._table, self._has_numbers = full, plain, full.table, has_numbers
         self._number = b""  # with which the taken tokens end
         self._held: list[int] = []
-        self._past_comma: Matcher | None = None  # while only a comma is held
+        self._held_masks = Masks()
+        self._past_mark: Matcher | None = None  # while only a comma or a point is held
         self._led: list[int] = []  # the tokens that come next
         self._has_failed = self._ends_number = False
         self._has_begun = has_begun  # its text, with more than white space
@@ -58,31 +62,29 @@ class Trial:
     @property
     def ahead(self) -> Matcher:
         """The place from which guesses go on."""
-        return self._past_comma or self._full
+        return self._past_mark or self._full
 
     def forced_tokens(self, most: int) -> list[int]:
         return self.ahead.forced_tokens(most)
 
-    def judge(self, token: int) -> Literal["take", "hold", "undo"]:
+    def judge(self, token: int) -> Ruling:
         """What to do with a token, and with those that are held."""
         data, is_led = self._table.bytes[token], self._led[:1] == [token]
         is_retry, self._has_failed = self._has_failed, False
         self._ends_number &= is_led and bool(re.fullmatch(rb"[0-9.]+", data))
         self._led = self._led[1:] if is_led else []
-        if self._past_comma:
-            return self._judge_after_comma(token)
+        if self._past_mark:
+            return self._judge_after_mark(token)
         if not self._held and self._usual.allows(token):
-            return "hold" if not is_retry and self._holds_comma(token) else self._take([token])
+            return "hold" if not (is_retry or is_led) and self._holds_mark(token) else self._take([token])
         if not self._held and token in self._table.spellings:
             self._led, self._has_failed = self._as_text(token), True
             return "undo"
         return self._judge_spelling(token)
 
     def masks(self) -> Masks:
-        if self._past_comma:
-            return self._with_digits(self._past_comma.mask())
         if self._held:
-            return Masks()
+            return self._held_masks
         if not (self._has_failed or self._led or self._ends_number):
             return self._widened(self._full.mask(), self._number)
         mask = self._usual.mask()
@@ -93,15 +95,15 @@ class Trial:
 
     def masks_after(self, guesses: Iterable[int], masks: Iterable[Mask]) -> Iterator[Masks]:
         """What `masks` would give after each guess, given the grammar's own."""
-        number = b"" if self._past_comma else self._number
+        number = b"" if self._past_mark else self._number
         for guess, mask in zip(guesses, masks, strict=False):
-            is_held = self._is_comma_after(number, guess) and not self._has_digits(mask)
+            after_mark = self._after_mark(guess, mask) if self._is_mark(number, guess) else None
             number = _last_number(number + self._table.bytes[guess])
-            yield self._with_digits(mask) if is_held else self._widened(mask, number)
+            yield after_mark or self._widened(mask, number)
 
     def count_allowed(self, guesses: list[int]) -> int:
         """How many could come next with no trial. It is for the worker, so it does not wait long."""
-        if self._led or self._has_failed or (self._held and not self._past_comma):
+        if self._led or self._has_failed or (self._held and not self._past_mark):
             return 0
         return max(0, self._usual.count_allowed(self._held + guesses, helper.PATIENCE_SECONDS) - len(self._held))
 
@@ -109,7 +111,7 @@ class Trial:
     def _usual(self) -> Matcher:
         return self._plain or self._full
 
-    def _take(self, tokens: list[int]) -> Literal["take"]:
+    def _take(self, tokens: list[int]) -> Ruling:
         for token in tokens:
             if self._plain:
                 self._plain.accept(token)
@@ -118,26 +120,29 @@ class Trial:
         self._held = []
         return "take"
 
-    def _holds_comma(self, token: int) -> bool:
-        """Where a digit may follow it anyway, as in a string, there is nothing to find out."""
-        if self._is_comma_after(self._number, token):
+    def _holds_mark(self, token: int) -> bool:
+        if self._is_mark(self._number, token):
             past = self._full.fork()
             past.accept(token)
-            if not self._has_digits(past.mask()):
-                self._held, self._past_comma = [token], past
-        return self._past_comma is not None
+            if masks := self._after_mark(token, past.mask()):
+                self._held, self._held_masks, self._past_mark = [token], masks, past
+        return self._past_mark is not None
 
-    def _judge_after_comma(self, token: int) -> Literal["take", "hold", "undo"]:
-        (comma,), self._past_comma = self._held, None
-        if self._usual.count_allowed([comma, token]) == 2:
-            return self._take([comma, token])
-        as_item = [comma, *self._table.encode(" "), token]
-        if self._table.bytes[token].isdigit() and self._full.count_allowed(as_item) < len(as_item):
+    def _judge_after_mark(self, token: int) -> Ruling:
+        (mark,), self._held_masks, self._past_mark = self._held, Masks(), None
+        if self._usual.count_allowed([mark, token]) == 2:
+            return self._take([mark, token])
+        is_digit, as_item = self._table.bytes[token].isdigit(), [mark, *self._table.encode(" "), token]
+        if self._table.bytes[mark] == b".":
+            is_misspelt = not is_digit
+        else:
+            is_misspelt = is_digit and self._full.count_allowed(as_item) < len(as_item)  # [1,250] has two items
+        if is_misspelt:
             return self._judge_spelling(token)
-        self._led, self._held, self._has_failed = [comma], [], True  # as in [1,250], which has two items
+        self._led, self._held, self._has_failed = [mark], [], True
         return "undo"
 
-    def _judge_spelling(self, token: int) -> Literal["take", "hold", "undo"]:
+    def _judge_spelling(self, token: int) -> Ruling:
         self._held.append(token)
         written = self._number + b"".join(self._table.bytes[each] for each in self._held)
         if self._full.count_allowed(self._held) == len(self._held):
@@ -150,8 +155,8 @@ class Trial:
         first, led = self._held[0], self._in_plain_digits(written, token)
         self._led, self._held, self._has_failed = led or [], [], True
         self._ends_number = self._number[-1:].isdigit() and (led is not None or not _HAS_MORE_DIGITS.match(written))
-        if not led and self._is_comma_after(self._number, first) and self._usual.allows(first):
-            self._led = [first]
+        if not led and self._table.bytes[first] == b"," and self._usual.allows(first):
+            self._led = [first]  # it did start the next item
         elif not led and self._ends_number and re.match(_ENDING, self._table.bytes[token]):
             self._led = [token]
         return "undo"
@@ -166,17 +171,15 @@ class Trial:
             mask[tried] = True
         return Masks(mask, ends)
 
-    def _with_digits(self, mask: Mask) -> Masks:
-        """A digit counts only as the model's first choice, never in place of a line break."""
-        wider = mask.copy()
-        wider[self._table.matching(_DIGITS)] = True
-        return Masks(wider, mask)
+    def _is_mark(self, number: bytes, token: int) -> bool:
+        return self._has_numbers and number.isdigit() and self._table.bytes[token] in (b",", b".")
 
-    def _has_digits(self, mask: Mask) -> bool:
-        return bool(mask[self._table.matching(_DIGITS)].any())
-
-    def _is_comma_after(self, number: bytes, token: int) -> bool:
-        return self._has_numbers and number.isdigit() and self._table.bytes[token] == b","
+    def _after_mark(self, mark: int, mask: Mask) -> Masks | None:
+        """The model may try a digit after a comma, and all else after a point. None where it can anyway."""
+        digits = np.zeros_like(mask)
+        digits[self._table.matching(_DIGITS)] = True
+        tried = digits if self._table.bytes[mark] == b"," else ~digits
+        return None if (mask & tried).any() else Masks(mask | tried, mask)
 
     def _is_in_number(self, mask: Mask) -> bool:
         """After a digit. A string would allow more than this: its quote, or some other character."""

@@ -116,6 +116,7 @@ def test_the_end_of_the_context_cuts_a_trial_short(checkpoint, monkeypatch):
     ("says", "schema", "value"),
     [
         *((f"42{end}", {"type": "integer"}, 42) for end in ("\n", ". Done", ", or so", " kg", "%")),
+        *((f"42{end}", {"type": "number"}, 42) for end in (".", ". Done")),
         ("0.9\n", UNIT, 0.9),
         ("0.6e3\n", {"type": "number", "minimum": 500}, 600),
         ("8.5e-1\n", UNIT, 0.85),
@@ -195,15 +196,16 @@ def test_a_digit_that_is_only_the_second_choice_after_a_comma_is_not_taken(engin
 
 
 @pytest.mark.usefixtures("cheap_drafts")
-def test_a_held_comma_costs_no_pass(checkpoint, monkeypatch):
+@pytest.mark.parametrize("price", [987, 9.7])
+def test_a_held_comma_or_point_costs_no_pass(checkpoint, monkeypatch, price):
     def passes():
         with mlx_engine.load(checkpoint()) as engine:
-            script(monkeypatch, engine, '{"price": 987, "count": 2}')
-            assert engine.complete([5], schema=priced({"type": "integer"})).parsed["price"] == 987
+            script(monkeypatch, engine, json.dumps({"price": price, "count": 2}))
+            assert engine.complete([5], schema=priced({"type": "number"})).parsed["price"] == price
             return engine.stats().forward_passes
 
     held = passes()
-    monkeypatch.setattr(Trial, "_is_comma_after", lambda *_: False)
+    monkeypatch.setattr(Trial, "_is_mark", lambda *_: False)
     assert held == passes() < 12
 
 
