@@ -15,8 +15,8 @@ T = TypeVar("T")
 
 PATIENCE_SECONDS = 0.02
 _QUICK_SECONDS = 0.002
-_LONGEST_SECONDS = 1.0  # an ambiguous grammar's masks get slower with every token, without end
-_IN_A_ROW = 3  # slow jobs after which the worker does not wait at all, or too long ones after which the reply fails
+_SLOW_IN_A_ROW = 3  # after which the worker does not wait at all
+_MOST_SECONDS, _TIMED_JOBS = 10, 20  # an ambiguous grammar's masks get slower with every token, without end
 
 
 class Helper(Generic[T]):
@@ -24,12 +24,12 @@ class Helper(Generic[T]):
 
     def __init__(self, pool: futures.Executor) -> None:
         self._pool = pool
-        self._seconds = [0.0] * _IN_A_ROW  # of CPU time, for each of the last jobs
+        self._seconds = [0.0] * _TIMED_JOBS  # of CPU time, for each of the last jobs
         self.job: futures.Future[T] | None = None
 
     @property
     def is_slow(self) -> bool:
-        return min(self._seconds) > _QUICK_SECONDS
+        return min(self._seconds[-_SLOW_IN_A_ROW:]) > _QUICK_SECONDS
 
     def start(self, work: Callable[[], T]) -> bool:
         """Whether it was done within a moment."""
@@ -40,9 +40,9 @@ class Helper(Generic[T]):
             self._seconds = [*self._seconds[1:], time.thread_time() - started]
             return result
 
-        if min(self._seconds) > _LONGEST_SECONDS:
+        if sum(self._seconds) > _MOST_SECONDS:
             raise GrammarError(
-                f"The grammar takes over the limit of {_LONGEST_SECONDS:g} s for each token. "
+                f"The grammar takes over the limit of {_MOST_SECONDS} s for {_TIMED_JOBS} tokens. "
                 "Make it less ambiguous, so that a text can match it in only one way."
             )
         patience = 0 if self.is_slow else PATIENCE_SECONDS

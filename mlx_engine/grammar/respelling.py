@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 _GROUPED = r"[1-9][0-9]{0,2}(?:,[0-9]{2})*(?:[, ][0-9]{3})+(?![0-9])"  # pairs are Indian, as in 1,25,000
-_DECIMAL_COMMA = r"[0-9]+,[0-9]+(?![0-9\]]|,[0-9])"  # but not the items of a list
+_DECIMAL_COMMA = r"[0-9]+,[0-9]+(?![0-9]|[,.][0-9])"  # not 1,2,3
 _NUMBER = re.compile(
     rf"(?P<groups>{_GROUPED})(?:\.[0-9]+)?|(?P<comma>{_DECIMAL_COMMA})"
     r"|(?:0|[1-9][0-9]*)(?P<point>\.[0-9]+)?(?P<exponent>[eE][+-]?[0-9]{1,3})?"

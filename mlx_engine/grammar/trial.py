@@ -27,6 +27,8 @@ from mlx_engine.text.vocabulary import THINK_TAGS
 
 LONGEST_TRIAL = 64  # tokens, or characters of a number
 _LAST_NUMBER = re.compile(rb"[0-9][0-9.]*([eE][+-]?[0-9]*)?\Z")
+_ITEM = re.compile(rb"[\[,] ?-?[0-9.]+\Z")  # of a list, in which a comma always starts the next one
+_MARK = re.compile(rb"(: ?-?[0-9]+,|(\A|[\[,:\s])-?[0-9]+\.)\Z")
 _IS_MEANT = re.compile(rb"[0-9][eE][+-]?[0-9]|:")  # an exponent, or the end of a key in Gemma 4's notation
 _HAS_MORE_DIGITS = re.compile(rb"[0-9]+[-:/_ ][0-9]")  # as in a telephone number
 # Of tokens: those that may show a number going on in another spelling, those that go on with it, and those that end it.
@@ -45,7 +47,7 @@ class Trial:
     def __init__(self, full: Matcher, plain: Matcher | None, has_numbers: bool, has_begun: bool) -> None:
         """The caller advances `full`, by the tokens that are taken. `plain` is the same grammar with no detours."""
         self._full, self._plain, self._table, self._has_numbers = full, plain, full.table, has_numbers
-        self._number = b""  # with which the taken tokens end
+        self._tail = b""  # the end of the text that is taken
         self._held: list[int] = []
         self._held_masks = Masks()
         self._past_mark: Matcher | None = None  # while only a comma or a point is held
@@ -57,7 +59,7 @@ class Trial:
         """Where the grammar sees a whole integer, a last zero may yet be the start of another, as in 0.5e3 or 50e-1."""
         if is_last_chance:
             return self._usual.is_finished(thorough=True)
-        return self._full.is_finished() and not (self._has_numbers and self._number.endswith(b"0"))
+        return self._full.is_finished() and not (self._has_numbers and self._tail.endswith(b"0"))
 
     @property
     def ahead(self) -> Matcher:
@@ -67,16 +69,16 @@ class Trial:
     def forced_tokens(self, most: int) -> list[int]:
         return self.ahead.forced_tokens(most)
 
-    def judge(self, token: int) -> Ruling:
+    def judge(self, token: int, is_at_limit: bool) -> Ruling:
         """What to do with a token, and with those that are held."""
         data, is_led = self._table.bytes[token], self._led[:1] == [token]
-        is_retry, self._has_failed = self._has_failed, False
+        may_hold_mark, self._has_failed = not (self._has_failed or is_led or is_at_limit), False
         self._ends_number &= is_led and bool(re.fullmatch(rb"[0-9.]+", data))
         self._led = self._led[1:] if is_led else []
         if self._past_mark:
             return self._judge_after_mark(token)
         if not self._held and self._usual.allows(token):
-            return "hold" if not (is_retry or is_led) and self._holds_mark(token) else self._take([token])
+            return "hold" if may_hold_mark and self._holds_mark(token) else self._take([token])
         if not self._held and token in self._table.spellings:
             self._led, self._has_failed = self._as_text(token), True
             return "undo"
@@ -86,7 +88,7 @@ class Trial:
         if self._held:
             return self._held_masks
         if not (self._has_failed or self._led or self._ends_number):
-            return self._widened(self._full.mask(), self._number)
+            return self._widened(self._full.mask(), self._tail)
         mask = self._usual.mask()
         if self._led and mask[self._led[0]]:
             return Masks(np.arange(len(mask)) == self._led[0])
@@ -95,11 +97,11 @@ class Trial:
 
     def masks_after(self, guesses: Iterable[int], masks: Iterable[Mask]) -> Iterator[Masks]:
         """What `masks` would give after each guess, given the grammar's own."""
-        number = b"" if self._past_mark else self._number
+        tail = self._then(self._tail, self._held)
         for guess, mask in zip(guesses, masks, strict=False):
-            after_mark = self._after_mark(guess, mask) if self._is_mark(number, guess) else None
-            number = _last_number(number + self._table.bytes[guess])
-            yield after_mark or self._widened(mask, number)
+            after_mark = self._after_mark(guess, mask) if self._is_mark(tail, guess) else None
+            tail = self._then(tail, [guess])
+            yield after_mark or self._widened(mask, tail)
 
     def count_allowed(self, guesses: list[int]) -> int:
         """How many could come next with no trial. It is for the worker, so it does not wait long."""
@@ -111,17 +113,25 @@ class Trial:
     def _usual(self) -> Matcher:
         return self._plain or self._full
 
+    @property
+    def _number(self) -> bytes:
+        """With which the taken text ends."""
+        found = _LAST_NUMBER.search(self._tail)
+        return found[0] if found else b""
+
+    def _then(self, text: bytes, tokens: list[int]) -> bytes:
+        return (text + b"".join(self._table.bytes[token] for token in tokens))[-LONGEST_TRIAL:]
+
     def _take(self, tokens: list[int]) -> Ruling:
         for token in tokens:
             if self._plain:
                 self._plain.accept(token)
-            self._number = _last_number(self._number + self._table.bytes[token])
             self._has_begun |= bool(self._table.bytes[token].strip())
-        self._held = []
+        self._tail, self._held = self._then(self._tail, tokens), []
         return "take"
 
     def _holds_mark(self, token: int) -> bool:
-        if self._is_mark(self._number, token):
+        if self._is_mark(self._tail, token):
             past = self._full.fork()
             past.accept(token)
             if masks := self._after_mark(token, past.mask()):
@@ -132,12 +142,8 @@ class Trial:
         (mark,), self._held_masks, self._past_mark = self._held, Masks(), None
         if self._usual.count_allowed([mark, token]) == 2:
             return self._take([mark, token])
-        is_digit, as_item = self._table.bytes[token].isdigit(), [mark, *self._table.encode(" "), token]
-        if self._table.bytes[mark] == b".":
-            is_misspelt = not is_digit
-        else:
-            is_misspelt = is_digit and self._full.count_allowed(as_item) < len(as_item)  # [1,250] has two items
-        if is_misspelt:
+        is_comma, is_digit = self._table.bytes[mark] == b",", self._table.bytes[token].isdigit()
+        if is_digit if is_comma else not is_digit:
             return self._judge_spelling(token)
         self._led, self._held, self._has_failed = [mark], [], True
         return "undo"
@@ -150,7 +156,8 @@ class Trial:
                 return "hold"
             self._plain = None  # it cannot follow the reply from here
             return self._take(self._held)
-        if len(written) < LONGEST_TRIAL and respelling.is_unfinished(written):
+        ends_item = b"," in written and _ITEM.search(self._tail)
+        if len(written) < LONGEST_TRIAL and respelling.is_unfinished(written) and not ends_item:
             return "hold"
         first, led = self._held[0], self._in_plain_digits(written, token)
         self._led, self._held, self._has_failed = led or [], [], True
@@ -161,18 +168,20 @@ class Trial:
             self._led = [token]
         return "undo"
 
-    def _widened(self, mask: Mask, number: bytes) -> Masks:
+    def _widened(self, mask: Mask, tail: bytes) -> Masks:
         """Within a text, the model may try a marker. After a number's digit, it may try another spelling."""
         tried, ends = self._markers_within(mask), None
-        if self._has_numbers and number[-1:].isdigit() and self._is_in_number(mask):
+        if self._has_numbers and tail[-1:].isdigit() and self._is_in_number(mask):
             tried, ends = [*tried, *self._table.matching(_TRIED)], self._ends_of_number(mask)
         if tried and not mask[tried].all():
             mask = mask.copy()
             mask[tried] = True
         return Masks(mask, ends)
 
-    def _is_mark(self, number: bytes, token: int) -> bool:
-        return self._has_numbers and number.isdigit() and self._table.bytes[token] in (b",", b".")
+    def _is_mark(self, tail: bytes, token: int) -> bool:
+        """A comma after the integer of an object's value, or a point after any integer."""
+        data = self._table.bytes[token]
+        return self._has_numbers and len(data) == 1 and bool(_MARK.search(tail + data))
 
     def _after_mark(self, mark: int, mask: Mask) -> Masks | None:
         """The model may try a digit after a comma, and all else after a point. None where it can anyway."""
@@ -216,8 +225,3 @@ class Trial:
             if self._usual.count_allowed(tokens) == len(tokens):
                 return tokens + [last] * (written[len(found.written) :] == self._table.bytes[last])
         return None
-
-
-def _last_number(text: bytes) -> bytes:
-    found = _LAST_NUMBER.search(text[-LONGEST_TRIAL:])
-    return found[0] if found else b""

@@ -145,7 +145,8 @@ class Generation(Job):
         """Takes a token under a constraint, and makes the next mask ready."""
         assert self._trial and self._writer
         picks, self._held = (*self._held, pick), ()
-        ruling = self._trial.judge(pick.token) if len(picks) > 1 or pick.token not in self._eos_ids else "take"
+        is_end = len(picks) == 1 and pick.token in self._eos_ids
+        ruling = "take" if is_end else self._trial.judge(pick.token, len(self.tokens) >= self.request.max_length)
         if ruling == "undo":
             if self._guesser and len(picks) > 1:  # it has seen the held ones
                 self._start_guessing(self.tokens[: -len(picks)])

@@ -116,15 +116,15 @@ def test_a_slow_constraint_holds_up_only_its_own_reply(engine, monkeypatch):
     assert slow.text == expected
 
 
-@pytest.mark.parametrize(("seconds", "fails"), [([2], True), ([2, 2, 0], False)])
+@pytest.mark.parametrize(("seconds", "fails"), [([2], True), ([3, 0, 0], True), ([0.4], False)])
 def test_masks_that_stay_over_their_time_limit_end_only_their_own_reply(engine, monkeypatch, seconds, fails):
     clock = itertools.accumulate(step for each in itertools.cycle(seconds) for step in (0, each))
     monkeypatch.setattr(helper, "time", SimpleNamespace(thread_time=lambda: next(clock)))
-    asked = {"max_tokens": 9, "logit_bias": tiny.NO_EOS}
+    asked = {"max_tokens": 40, "logit_bias": tiny.NO_EOS}
     slow = engine.complete(PROMPT, grammar=Grammar.gbnf('root ::= "a" root root | ""'), **asked)
-    assert len(engine.complete(PROMPT, **asked).token_ids) == 9
+    assert len(engine.complete(PROMPT, **asked).token_ids) == 40
     with pytest.raises(GrammarError, match="less ambiguous") if fails else contextlib.nullcontext():
-        assert (set(slow.text), len(slow.token_ids)) == ({"a"}, 9)
+        assert (set(slow.text), len(slow.token_ids)) == ({"a"}, 40)
 
 
 def test_a_reply_waits_for_a_busy_fork_of_its_grammar_without_stopping_others(engine, monkeypatch):

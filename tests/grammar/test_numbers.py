@@ -103,11 +103,14 @@ def test_a_limit_cuts_an_integer_in_another_spelling_as_it_would_cut_its_digits(
     assert (response.text, response.finish_reason) == ("2500"[:max_tokens], "stop" if max_tokens > 4 else "length")
 
 
-def test_the_end_of_the_context_cuts_a_trial_short(checkpoint, monkeypatch):
+@pytest.mark.parametrize(
+    ("says", "schema", "text"), [("2.5e3", {"type": "integer"}, "2"), ("25.5", {"type": "number"}, "25.")]
+)
+def test_the_end_of_the_context_cuts_a_trial_short(checkpoint, monkeypatch, says, schema, text):
     with mlx_engine.load(checkpoint(), context_length=8) as engine:
-        script(monkeypatch, engine, "2.5e3")
-        response = engine.complete([5] * 5, schema={"type": "integer"})
-        assert (response.text, response.finish_reason) == ("2", "length")
+        script(monkeypatch, engine, says)
+        response = engine.complete([5] * 5, schema=schema)
+        assert (response.text, response.finish_reason) == (text, "length")
 
 
 @pytest.mark.usefixtures("cheap_drafts")
@@ -186,8 +189,15 @@ def test_a_comma_whose_number_cannot_be_used_is_tried_only_once(ask):
 def test_a_comma_between_the_numbers_of_a_list_stays_one(ask):
     pair = {"type": "array", "items": {"type": "number"}, "minItems": 2}
     assert ask("plain", "[1,250]", schema=pair).parsed == [1, 50]  # the script's 2 stands where the space must
-    assert ask("plain", "[1,5]", schema=pair | {"minItems": 1, "maxItems": 1}).parsed == [1]
-    assert ask("plain", '["1,250"]', schema={"type": "array"}).parsed == ["1,250"]
+    for says in ("[48,5]", "[48,110]", "[48,11.5]", "[48,3,-4]"):
+        assert ask("plain", says, schema=pair | {"minItems": 1, "maxItems": 1}).parsed == [48]
+    mixed = {"type": "array", "prefixItems": [{"type": "integer"}, {"const": "a"}], "minItems": 2, "maxItems": 2}
+    assert ask("plain", "[3,500]", schema=mixed).parsed == [3, "a"]
+
+
+@pytest.mark.parametrize(("says", "most", "kept"), [("a: 1,250, or 1. So", 99, 18), ("10,5", 3, 3)])
+def test_a_comma_or_point_in_a_string_is_left_alone(ask, says, most, kept):
+    assert ask("plain", f'"{says}"', schema={"type": "string", "maxLength": most}).parsed == says[:kept]
 
 
 def test_a_digit_that_is_only_the_second_choice_after_a_comma_is_not_taken(engines, ask):
