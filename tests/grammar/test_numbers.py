@@ -180,6 +180,13 @@ def test_nor_does_it_in_a_call(ask, family):
     assert calls(response) == [("buy", {"price": 1250, "count": 2})]
 
 
+def test_where_gemma_may_start_a_key_with_digits_a_split_number_is_an_error(ask):
+    tools, call = [tool("tally", {}, additionalProperties=True)], "<|tool_call>call:tally{%s}<tool_call|>"
+    assert calls(ask("gemma", call % "200:1,404:2", tools=tools)) == [("tally", {"200": 1, "404": 2})]
+    with pytest.raises(GrammarError, match="comma"):
+        calls(ask("gemma", call % "price:1,250,count:2", tools=tools))
+
+
 def test_a_comma_whose_number_cannot_be_used_is_tried_only_once(ask):
     assert ask("plain", '{"price": 12,5}', schema=priced({"type": "integer"})).parsed["price"] == 12
     assert ask("plain", '{"price": 1,250}', schema=priced({"type": "integer", "maximum": 9})).parsed["price"] == 1

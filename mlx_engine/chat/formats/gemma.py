@@ -10,7 +10,7 @@ from mlx_engine.chat.formats.calling import Arguments, Calling, Declarations, Si
 from mlx_engine.chat.messages import Message
 from mlx_engine.chat.repairs import merged
 from mlx_engine.chat.tools import Tool
-from mlx_engine.errors import InvalidRequestError
+from mlx_engine.errors import GrammarError, InvalidRequestError
 from mlx_engine.grammar.lark import BARE_KEY_END
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _QUOTE = '<|"|>'
 _KEY_END = re.compile(BARE_KEY_END)
+_SPLIT_NUMBER = re.compile(r"[0-9],[0-9.]+[,}]")  # its second part would become the start of a free key
 _SHOWN = {"type", "description", "properties", "required", "items", "enum"}
 _HARMLESS = {"title", "$schema", "additionalProperties"}
 _HIDDEN_NAMES = {"description", "type", "properties", "required", "nullable"}
@@ -76,6 +77,8 @@ class _Arguments:
             )
             is_at_key = char in "{," and self._opened[-1] == "{" and bare[place : place + 1] not in ("", "}")
             if is_at_key and (end := _KEY_END.search(bare, place)):
+                if _SPLIT_NUMBER.match(bare, place - 2, end.start()):
+                    raise GrammarError("The model wrote a number with a comma in it. Ask for it in digits alone.")
                 written.append(json.dumps(bare[place : end.start()], ensure_ascii=False))
                 place = end.start()
         return "".join(written)
