@@ -12,7 +12,7 @@ _NUMBER = re.compile(
 )
 _UNFINISHED = re.compile(
     rb"[0-9]+((?=[.eE])(\.[0-9]*)?([eE][+-]?[0-9]{0,3})?"
-    rb"|(?=[, ])([, ][0-9]{2,3})*([, ][0-9]{0,3}|\.[0-9]*)|,[0-9]+,?|[-:/_])"
+    rb"|(?=[, ])([, ][0-9]{2,3})*([, ][0-9]{0,3}|\.[0-9]*)|,[0-9]+,?|[-:/_])?"
 )
 
 
@@ -35,5 +35,5 @@ def respell(text: bytes, last_token: bytes) -> Respelling:
         plain = re.sub("[, ]", "." if found["comma"] else "", found[0])
         return Respelling(found[0], (plain, plain.partition(".")[0]))
     value = Decimal(found[0])
-    is_integer = value == int(value) and text[found.end() :] == last_token
-    return Respelling(found[0], (str(int(value)),) * is_integer)
+    plain = str(int(value)) if value == int(value) else f"{value:f}"
+    return Respelling(found[0], (plain,) * (text[found.end() :] == last_token))

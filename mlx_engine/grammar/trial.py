@@ -29,6 +29,7 @@ LONGEST_TRIAL = 64  # tokens, or characters of a number
 _LAST_NUMBER = re.compile(rb"[0-9][0-9.]*([eE][+-]?[0-9]*)?\Z")
 _ITEM = re.compile(rb"[\[,] ?-?[0-9.]+\Z")  # of a list, in which a comma always starts the next one
 _MARK = re.compile(rb"(: ?-?[0-9]+,|(\A|[\[,:\s])-?[0-9]+\.)\Z")
+_BEFORE_NUMBER = re.compile(rb"(\A|[\[,:\s])-?\Z")
 _IS_MEANT = re.compile(rb"[0-9][eE][+-]?[0-9]|:")  # an exponent, or the end of a key in Gemma 4's notation
 _HAS_MORE_DIGITS = re.compile(rb"[0-9]+[-:/_ ][0-9]")  # as in a telephone number
 # Of tokens: those that may show a number going on in another spelling, those that go on with it, and those that end it.
@@ -169,10 +170,12 @@ class Trial:
         return "undo"
 
     def _widened(self, mask: Mask, tail: bytes) -> Masks:
-        """Within a text, the model may try a marker. After a number's digit, it may try another spelling."""
+        """Within a text, the model may try a marker. For a number, it may try another spelling."""
         tried, ends = self._markers_within(mask), None
         if self._has_numbers and tail[-1:].isdigit() and self._is_in_number(mask):
             tried, ends = [*tried, *self._table.matching(_TRIED)], self._ends_of_number(mask)
+        elif self._has_numbers and _BEFORE_NUMBER.search(tail) and mask[self._table.matching(_DIGITS)].any():
+            tried += self._table.matching(b"0").tolist()  # as in 0.6e3
         if tried and not mask[tried].all():
             mask = mask.copy()
             mask[tried] = True
@@ -218,9 +221,9 @@ class Trial:
     def _in_plain_digits(self, written: bytes, last: int) -> list[int] | None:
         """The tokens that finish the number as the grammar allows, and then `last` if that is what ended it."""
         found, taken = respelling.respell(written, self._table.bytes[last]), self._number.decode()
-        for plain in found.plain if taken.isdigit() else ():
+        for plain in found.plain if taken.isdigit() or not taken else ():
             if not plain.startswith(taken):
-                raise GrammarError(f"The model wrote an integer as {found.written}. Ask for it in digits alone.")
+                raise GrammarError(f"The model wrote a number as {found.written}. Ask for it with no exponent.")
             tokens = self._table.encode(plain[len(taken) :]) if plain != taken else []
             if self._usual.count_allowed(tokens) == len(tokens):
                 return tokens + [last] * (written[len(found.written) :] == self._table.bytes[last])

@@ -78,11 +78,33 @@ def test_an_integer_in_another_spelling_keeps_its_value(ask, says, digits):
         ("0.5e3", {"type": "integer"}),
         ("-0.5e3", {"type": "integer"}),
         ("50e-1", {"enum": [5, 50]}),
+        ("12500e-5", {"type": "number", "maximum": 10}),
     ],
 )
-def test_an_integer_whose_start_was_sent_and_is_wrong_is_an_error(ask, says, schema):
+def test_a_number_whose_start_was_sent_and_is_wrong_is_an_error(ask, says, schema):
     with pytest.raises(GrammarError, match=re.escape(says.strip("[-]"))):
         _ = ask("plain", says, schema=schema).text
+
+
+@pytest.mark.usefixtures("cheap_drafts")
+@pytest.mark.parametrize(
+    ("says", "schema", "value"),
+    [
+        ("0.6e3", {"type": "integer", "minimum": 500}, 600),
+        ("-0.6e3", {"type": "integer", "maximum": -500}, -600),
+        ("0.6e3", {"enum": [600, 700]}, 600),
+        ("0.006125e5", {"type": "number", "minimum": 500}, 612.5),
+        ("12500e-5", UNIT, 0.125),
+    ],
+)
+def test_a_number_of_which_nothing_was_sent_keeps_its_value_in_any_spelling(ask, says, schema, value):
+    assert ask("plain", says, schema=schema).parsed == value
+    assert ask("plain", f"[{says}]", schema={"items": schema}).parsed == [value]
+
+
+def test_a_zero_that_is_out_of_bounds_is_chosen_again(engines, ask):
+    seven = {engines("plain").tokenizer.token_to_id("7"): 50}
+    assert ask("plain", "[0]", schema={"items": {"type": "integer", "minimum": 1}}, logit_bias=seven).parsed == [7]
 
 
 @pytest.mark.parametrize(("says", "max_tokens"), [("0", 1), ("0", 9), ("0.0", 9), ("0.", 9), ("0.5", 9), ("0.5e3", 1)])
