@@ -162,7 +162,7 @@ class Trial:
             return "hold"
         first, led = self._held[0], self._in_plain_digits(written, token)
         self._led, self._held, self._has_failed = led or [], [], True
-        self._ends_number = self._number[-1:].isdigit() and (led is not None or not _HAS_MORE_DIGITS.match(written))
+        self._ends_number = led is not None or (self._tail[-1:].isdigit() and not _HAS_MORE_DIGITS.match(written))
         if not led and self._table.bytes[first] == b"," and self._usual.allows(first):
             self._led = [first]  # it did start the next item
         elif not led and self._ends_number and re.match(_ENDING, self._table.bytes[token]):

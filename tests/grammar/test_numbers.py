@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import mlx_engine
 from mlx_engine import Grammar, GrammarError
 from mlx_engine.grammar.trial import Trial
-from tests.scripted import calls, script, spell_call, tool
+from tests.scripted import calls, follow, script, spell_call, tool
 
 UNIT = {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}
 CENTS = {"type": "number", "multipleOf": 0.01, "exclusiveMaximum": 100}
@@ -100,6 +100,11 @@ def test_a_number_whose_start_was_sent_and_is_wrong_is_an_error(ask, says, schem
 def test_a_number_of_which_nothing_was_sent_keeps_its_value_in_any_spelling(ask, says, schema, value):
     assert ask("plain", says, schema=schema).parsed == value
     assert ask("plain", f"[{says}]", schema={"items": schema}).parsed == [value]
+
+
+def test_a_respelt_number_ends_though_the_model_would_add_digits(engines, monkeypatch):
+    follow(monkeypatch, engines("plain"), lambda text: "0" if text.startswith("6") else "0.6e3\n"[len(text) :])
+    assert engines("plain").complete([5], schema={"type": "integer", "minimum": 500}, max_tokens=9).text == "600"
 
 
 def test_a_zero_that_is_out_of_bounds_is_chosen_again(engines, ask):
