@@ -57,6 +57,10 @@ class BrokenSchemaError(GrammarError):
     """A finished value breaks a part of its schema that no mask can hold."""
 
 
+class SlowGrammarError(GrammarError):
+    """A constraint's masks have passed their time limit. Asking again would not help."""
+
+
 class GrammarSyntaxError(GrammarError):
     """GBNF that does not parse. The message shows the place."""
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Generic, TypeVar
 
-from mlx_engine.errors import GrammarError
+from mlx_engine.errors import GrammarError, SlowGrammarError
 from mlx_engine.grammar.matcher import Mask, Matcher
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class Helper(Generic[T]):
             return result
 
         if sum(self._seconds) > _MOST_SECONDS:
-            raise GrammarError(
+            raise SlowGrammarError(
                 f"The grammar takes over the limit of {_MOST_SECONDS} s for {_TIMED_JOBS} tokens. "
                 "Make it less ambiguous, so that a text can match it in only one way."
             )

@@ -14,7 +14,7 @@ from starlette.responses import Response as HttpResponse
 from starlette.types import Receive, Scope, Send
 
 from mlx_engine.engine import Engine
-from mlx_engine.errors import EngineError
+from mlx_engine.errors import EngineError, SlowGrammarError
 from mlx_engine.response.chunks import Chunk
 from mlx_engine.response.response import Response
 from mlx_engine.server.embeddings import EmbeddingRequest
@@ -191,7 +191,8 @@ class Exchange(HttpResponse):
                 while chunk is not None:
                     index, chunk = await merged.get()
                     if isinstance(chunk, EngineError):
-                        raise ApiError(500, str(chunk))  # the request was accepted, so the fault is not the caller's
+                        # The request was accepted, so any other fault is not the caller's.
+                        raise ApiError(400 if isinstance(chunk, SlowGrammarError) else 500, str(chunk))
                     yield index, chunk
             self._entry.count(self._responses)
         finally:

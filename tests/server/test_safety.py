@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from mlx_engine.grammar import helper
 from mlx_engine.model import footprint
 from mlx_engine.server import exchange, guard
 from tests.server.http import call, start, wait_until
@@ -90,6 +91,12 @@ def test_an_enormous_request_gets_a_short_refusal_and_is_never_encoded(server, m
     assert refused.status in (400, 413)
     assert reason in refused.text
     assert len(refused.text) < 1000
+
+
+def test_a_grammar_past_its_time_limit_gets_a_status_that_clients_do_not_retry(server, monkeypatch):
+    monkeypatch.setattr(helper, "_MOST_SECONDS", -1)
+    refused = call(server, "/v1/completions", ENDLESS | {"grammar": 'root ::= "a" root root | ""'})
+    assert (refused.status, "less ambiguous" in refused.text) == (400, True)
 
 
 def test_a_disconnect_cancels_a_prefill(serve, monkeypatch):
