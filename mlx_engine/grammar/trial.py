@@ -28,8 +28,10 @@ from mlx_engine.text.vocabulary import THINK_TAGS
 LONGEST_TRIAL = 64  # tokens, or characters of a number
 _LAST_NUMBER = re.compile(rb"[0-9][0-9.]*([eE][+-]?[0-9]*)?\Z")
 _ITEM = re.compile(rb"[\[,] ?-?[0-9.]+\Z")  # of a list, in which a comma always starts the next one
-_MARK = re.compile(rb"(: ?-?[0-9]+,|(\A|[\[,:\s])-?[0-9]+\.)\Z")
-_BEFORE_NUMBER = re.compile(rb"(\A|[\[,:\s])-?\Z")
+_START = rb"(\A|[\[\],:>\s])-?"  # of a value, which may follow a marker but never a quote
+_BEFORE_NUMBER = re.compile(_START + rb"\Z")
+_AFTER_DIGIT = re.compile(_START + rb"[0-9][0-9.eE+-]*(?<=[0-9])\Z")
+_MARK = re.compile(rb"(: ?-?[0-9]+,|%b[0-9]+\.)\Z" % _START)
 _IS_MEANT = re.compile(rb"[0-9][eE][+-]?[0-9]|:")  # an exponent, or the end of a key in Gemma 4's notation
 _HAS_MORE_DIGITS = re.compile(rb"[0-9]+[-:/_ ][0-9]")  # as in a telephone number
 # Of tokens: those that may show a number going on in another spelling, those that go on with it, and those that end it.
@@ -172,7 +174,7 @@ class Trial:
     def _widened(self, mask: Mask, tail: bytes) -> Masks:
         """Within a text, the model may try a marker. For a number, it may try another spelling."""
         tried, ends = self._markers_within(mask), None
-        if self._has_numbers and tail[-1:].isdigit() and self._is_in_number(mask):
+        if self._has_numbers and _AFTER_DIGIT.search(tail) and self._is_in_number(mask):
             tried, ends = [*tried, *self._table.matching(_TRIED)], self._ends_of_number(mask)
         elif self._has_numbers and _BEFORE_NUMBER.search(tail) and mask[self._table.matching(_DIGITS)].any():
             tried += self._table.matching(b"0").tolist()  # as in 0.6e3

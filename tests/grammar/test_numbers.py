@@ -102,6 +102,15 @@ def test_a_number_of_which_nothing_was_sent_keeps_its_value_in_any_spelling(ask,
     assert ask("plain", f"[{says}]", schema={"items": schema}).parsed == [value]
 
 
+@pytest.mark.parametrize(
+    ("family", "before"), [("harmony", "<|channel|>final<|message|>"), ("gemma", "<|channel>thought\nHm<channel|>")]
+)
+@pytest.mark.parametrize("end", [". So", "\n"])
+def test_a_number_may_start_right_after_a_marker(engines, ask, family, before, end):
+    seven = {engines(family).tokenizer.token_to_id("7"): 50}
+    assert ask(family, f"{before}42{end}", schema={"type": "number"}, logit_bias=seven, thinking=True).parsed == 42
+
+
 def test_a_respelt_number_ends_though_the_model_would_add_digits(engines, monkeypatch):
     follow(monkeypatch, engines("plain"), lambda text: "0" if text.startswith("6") else "0.6e3\n"[len(text) :])
     assert engines("plain").complete([5], schema={"type": "integer", "minimum": 500}, max_tokens=9).text == "600"
