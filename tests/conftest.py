@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, settings
 
 if sys.platform == "linux":
     os.environ.setdefault("MLX_DISABLE_COMPILE", "1")  # each compiled function would cost a run of g++
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin on the other worker's core
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # newer Apple GPUs would round float32 products
 
 import mlx_engine

@@ -27,7 +27,7 @@ jobs:
       - if: runner.os == 'macOS'
         run: .venv/bin/pip install -q torch && .venv/bin/pytest tests/model/test_against_transformers.py tests/speculate
       - if: runner.os == 'macOS'
-        run: .venv/bin/pytest -m "metal or slow"
+        run: .venv/bin/pytest -n 0 -m "metal or slow"
       - if: runner.os == 'macOS'
         run: .venv/bin/mlx-engine bench -m HuggingFaceTB/SmolLM2-135M-Instruct --repeats 1 | tee bench.txt
         shell: bash
