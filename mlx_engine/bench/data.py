@@ -74,5 +74,6 @@ def write_adapter(contest: Contest, folder: Path, seed: int) -> Path:
             tensors |= {f"layers.{index}.{path}.lora_{half}": mx.random.normal(shapes[half]) / 100 for half in shapes}
     folder.mkdir()
     mx.save_safetensors(str(folder / "adapters.safetensors"), tensors)
-    (folder / "adapter_config.json").write_text(json.dumps({"lora_parameters": {"scale": 1}}))
+    config = {"model": str(contest.folder), "lora_parameters": {"scale": 1}}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder

@@ -56,9 +56,13 @@ class AdapterFile:
             raise files.damaged(ADAPTER_CONFIG, error) from error
         if not is_peft and (last := max(int(key.partition(".")[0]) for key in pairs)) != layers - 1:
             raise ModelLoadError(f"{files.name} is for a model of {last + 1} layers, and {base.name} has {layers}.")
-        if declared := config.get("base_model_name_or_path" if is_peft else "model"):
-            changes = {key: pair.down @ pair.up[:, 0] for key, pair in pairs.items()}
-            check_base(files, str(declared), str(config.get("adapter_path", "")), base, changes)
+        if not (declared := config.get(field := "base_model_name_or_path" if is_peft else "model")):
+            raise ModelLoadError(
+                f"{files.name} does not say which model it was trained on. Put that model's whole path or Hub id in "
+                f'its {ADAPTER_CONFIG}, as "{field}".'
+            )
+        changes = {key: pair.down @ pair.up[:, 0] for key, pair in pairs.items()}
+        check_base(files, str(declared), str(config.get("adapter_path", "")), base, changes)
         return cls(files.name, hashlib.sha256(json.dumps(config).encode() + data).digest(), pairs)
 
 

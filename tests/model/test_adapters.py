@@ -80,6 +80,7 @@ def test_one_that_mlx_lm_trained_gives_its_ids(folder, tmp_path):
 def test_one_from_peft_gives_its_log_probabilities(tmp_path, settings):
     peft = pytest.importorskip("peft")
     base = transformers_models.save(tmp_path / "base", tiny.FAMILIES["llama"])
+    base = type(base).from_pretrained(tmp_path / "base")  # PEFT records where its base came from
     model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **settings)).eval()
     model.save_pretrained(tmp_path / "a")
     with mlx_engine.load(tmp_path / "base") as engine:
@@ -109,6 +110,7 @@ def as_peft(**config):
     ("edit", "reason"),
     [
         (lambda folder: tiny.edit_json(folder / "adapter_config.json", fine_tune_type="dora"), "'dora'"),
+        (lambda folder: tiny.edit_json(folder / "adapter_config.json", model=""), "does not say which model"),
         (as_peft(use_dora=True), "sets use_dora"),
         (as_peft(init_lora_weights="pissa"), "sets init_lora_weights"),
         (as_peft(modules_to_save=["lm_head"]), "sets modules_to_save"),
