@@ -34,9 +34,7 @@ class Grammar:
         self.schema, self._model = schema, model
         self._compiled: weakref.WeakKeyDictionary[TokenTable, Matcher] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
-        # With no model, each token reference stands for its own spelling.
-        self._names = tuple(dict.fromkeys(token.spelling for token in source.tokens))
-        self._by_bytes = Matcher(source.by_spelling(), TokenTable.of_bytes(self._names))
+        self._names, self._by_bytes = source.token_names, Matcher.of_bytes(source)
         if not self._by_bytes.is_satisfied:
             try:
                 self._by_bytes.fork().mask()

@@ -42,6 +42,10 @@ class Lark:
     def allows_any_tokens(self) -> bool:
         return NO_FORCING in self.text.splitlines()[:2]
 
+    @property
+    def token_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(token.spelling for token in self.tokens))
+
     def without_detours(self) -> "Lark":
         return replace(self, text=re.sub(f"{re.escape(DETOUR)}.*", "", self.text))
 

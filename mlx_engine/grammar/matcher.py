@@ -159,6 +159,11 @@ class Matcher:
         self.plain: Matcher | None = None  # the same grammar without its detours, where it has any
         self._compile()
 
+    @classmethod
+    def of_bytes(cls, lark: Lark) -> Self:
+        """With no model, each token reference stands for its own spelling."""
+        return cls(lark.by_spelling(), TokenTable.of_bytes(lark.token_names))
+
     def fork(self) -> Self:
         """The matcher that was compiled stays at the start, so it can replace a lexer that is full."""
         if self._lexer.is_full and not self._is_fork:

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlx_engine import Grammar, GrammarError
+from mlx_engine.grammar.gbnf import ambiguity, loops
 from mlx_engine.grammar.matcher import TokenTable
 
 # grammar, accepted, rejected
@@ -105,15 +106,17 @@ def test_the_parser_raises_nothing_but_grammar_errors(pieces):
 LETTERS = "abéè"  # the last two share their first byte
 
 
-def random_expression(rng, depth):
+def random_expression(rng, depth, repeats):
+    """`repeats` is their share of the expressions."""
     roll = rng.random()
     if depth == 0 or roll < 0.15:
         text, subset = "".join(rng.choices(LETTERS, k=rng.randint(0, 3))), "".join(rng.sample(LETTERS, 2))
         return rng.choice([("text", text), ("text", text), ("class", subset), ("rule", rng.choice(["root", "x", "y"]))])
-    if roll < 0.8:
-        items = tuple(random_expression(rng, depth - 1) for _ in range(rng.randint(2, 3)))
-        return ("all" if roll < 0.5 else "any", items)
-    return ("repeat", (random_expression(rng, depth - 1), *rng.choice([(0, 1), (0, ""), (1, ""), (2, 3), (0, 2)])))
+    if roll < 1 - repeats:
+        items = tuple(random_expression(rng, depth - 1, repeats) for _ in range(rng.randint(2, 3)))
+        return (rng.choice(["all", "any"]), items)
+    counts = rng.choice([(0, 1), (0, ""), (1, ""), (2, ""), (2, 3), (0, 2)])
+    return ("repeat", (random_expression(rng, depth - 1, repeats), *counts))
 
 
 def written(expression):
@@ -142,7 +145,7 @@ def recognise(rules, text):
             return ends(rules[value], start)
         if kind == "any":
             return {end for item in value for end in ends(item, start)}
-        items, least = (value, len(value)) if kind == "all" else ([value[0]] * (value[2] or beyond + 1), value[1])
+        items, least = (value, len(value)) if kind == "all" else ([value[0]] * (value[2] or beyond + 2), value[1])
         places, found = {start}, {start} if least == 0 else set()
         for count, item in enumerate(items, 1):
             places = {end for place in places for end in ends(item, place)}
@@ -153,13 +156,13 @@ def recognise(rules, text):
     return len(text) in reached, bool(reached & {len(text), beyond})
 
 
-def check_random_grammars(seed, count):
+def check_random_grammars(seed, count, repeats):
     """Walks each grammar's masks, over tokens of one and two letters, beside the recogniser."""
     words = [*LETTERS, *(first + second for first in LETTERS for second in LETTERS)]
     table = TokenTable([word.encode() for word in [*words, "<eos>"]], [], [len(words)], lambda _: [], {}.get)
     rng = random.Random(seed)
     while count:
-        rules = {name: random_expression(rng, 3) for name in ("root", "x", "y")}
+        rules = {name: random_expression(rng, 3, repeats) for name in ("root", "x", "y")}
         source = "\n".join(f"{name} ::= {written(body)}" for name, body in rules.items())
         try:
             grammar = Grammar.gbnf(source)
@@ -183,9 +186,11 @@ def check_random_grammars(seed, count):
                 text += words[token]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_masks_equal_those_of_a_character_level_recogniser(seed):
-    check_random_grammars(seed, 40)
+@pytest.mark.parametrize(("seed", "repeats", "parts"), [(0, 0.2, 600), (1, 0.2, 600), (2, 0.45, 600), (3, 0.45, 4)])
+def test_masks_equal_those_of_a_character_level_recogniser(monkeypatch, seed, repeats, parts):
+    monkeypatch.setattr(ambiguity, "check", lambda *_: None)  # many are very ambiguous, and must be right all the same
+    monkeypatch.setattr(loops, "_MOST_PARTS", parts)
+    check_random_grammars(seed, 40, repeats)
 
 
 @pytest.fixture(scope="module")

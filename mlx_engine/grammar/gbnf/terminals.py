@@ -31,10 +31,11 @@ class Lexing:
         self._split: set[Node] = {EMPTY}
         # The tokens that can stand where a character could too.
         self.contested_tokens: set[Node] = set()
+        self.nullable: set[Node] = set()
         if self._rules["root"].is_regular:
             return
         every = list(nodes.walk([ROOT], self._expand))
-        self._nullable = derivable(every, self._expand, by_leaves=False)
+        self.nullable = derivable(every, self._expand, by_leaves=False)
         self._work = work = Work(MAX_WORK)
         self._alphabet = alphabet = Alphabet(node for node in every if node.kind == "chars")
         self._automaton = automaton = cache(lambda node: Automaton(node, alphabet, work))
@@ -107,7 +108,7 @@ class Lexing:
         first = defaultdict(int, {node: 1 << index for index, node in enumerate(terminals)})
         starts = defaultdict(list)
         for node in every:
-            for child in leading(node, self.children(node), self._nullable):
+            for child in leading(node, self.children(node), self.nullable):
                 starts[child].append(node)
         self._spread(first, starts)
         follow: dict[Node, int] = defaultdict(int)
@@ -120,8 +121,8 @@ class Lexing:
                 if is_last:
                     ends[node].append(child)
                 if node.kind == "sequence":
-                    is_last &= child in self._nullable
-                    after = first[child] | (after if child in self._nullable else 0)
+                    is_last &= child in self.nullable
+                    after = first[child] | (after if child in self.nullable else 0)
         self._spread(follow, ends)
         return first[ROOT], [follow[node] for node in terminals]
 

@@ -1,0 +1,65 @@
+"""Refuses a grammar that can split plain words in so many ways that each character costs more than the last.
+
+No analysis finds all ambiguity, and most of it is harmless. So the parser itself is timed, on made-up words from the
+start of each rule and loop. On 350 characters a sound grammar takes milliseconds, and such a one takes seconds.
+"""
+
+import contextlib
+import random
+import string
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from statistics import median
+
+import numpy as np
+
+from mlx_engine.errors import GrammarError, SlowGrammarError
+from mlx_engine.grammar.lark import Lark
+from mlx_engine.grammar.matcher import Matcher
+
+_CHARACTERS = 350
+_MOST_MARKS = 30  # of punctuation: a real reply has too few operators or brackets for their ambiguity to matter
+_MOST_SECONDS = 0.3  # of CPU time: for one text, and for those before it
+_ASCII = np.frombuffer((string.ascii_letters + string.digits).encode(), np.uint8)
+_BEYOND_ASCII, _SPACE = np.arange(0x80, 0x100), ord(" ")
+
+
+def check(lark: Lark, starts: Mapping[str, str]) -> None:
+    """`starts` gives the Lark rules to try, each with the name of the user's rule that it is a part of."""
+    choices = " | ".join(f'"{start}:" {start}' for start in starts)
+    matcher = Matcher.of_bytes(replace(lark, text=f"{lark.as_rule('whole')}\nstart: {choices}"))
+    deadline = time.thread_time() + _MOST_SECONDS
+    for start, name in starts.items():
+        if _keeps_slowing(_time_words(matcher.fork(), f"{start}:")):
+            raise SlowGrammarError(
+                f"The rule {name} can match plain words in so many ways that a reply would get slower without end. "
+                "Make it less ambiguous, so that a text can match it in only one way."
+            )
+        if time.thread_time() > deadline:
+            return
+
+
+def _time_words(walker: Matcher, prefix: str) -> list[float]:
+    """The seconds that each character takes."""
+    chance, clock, marks, byte = random.Random(0), [time.thread_time()], 0, _SPACE
+    with contextlib.suppress(GrammarError):  # the text can go no further
+        walker.accept_prefix(list(prefix.encode()))
+        while len(clock) < _CHARACTERS and marks < _MOST_MARKS and clock[-1] - clock[0] <= _MOST_SECONDS:
+            mask = walker.mask()
+            letters = _ASCII[mask[_ASCII]].tolist() or _BEYOND_ASCII[mask[_BEYOND_ASCII]].tolist()
+            if mask[_SPACE] and byte != _SPACE and (not letters or chance.random() < 1 / 6):
+                letters = [_SPACE]
+            walker.accept(byte := chance.choice(letters or np.flatnonzero(mask).tolist()))
+            marks += not letters
+            if byte & 0xC0 != 0x80:
+                clock.append(time.thread_time())
+    return np.diff(clock).tolist()
+
+
+def _keeps_slowing(seconds: list[float]) -> bool:
+    """A grammar that is only large is slow at an even pace."""
+    if sum(seconds) <= _MOST_SECONDS or len(seconds) < 3:
+        return False
+    early, middle, late = map(median, np.array_split(seconds, 3))
+    return bool(late > 2 * middle > 4 * early)
