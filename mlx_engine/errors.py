@@ -58,7 +58,11 @@ class BrokenSchemaError(GrammarError):
 
 
 class SlowGrammarError(GrammarError):
-    """A constraint's masks have passed their time limit. Asking again would not help."""
+    """A constraint has passed a time limit. Asking again would not help."""
+
+    @classmethod
+    def since(cls, reason: str) -> "SlowGrammarError":
+        return cls(f"{reason}. Make it less ambiguous, so that a text can match it in only one way.")
 
 
 class GrammarSyntaxError(GrammarError):

@@ -1,9 +1,11 @@
 """The public Grammar: checked when it is made, and compiled once for each model that it meets."""
 
 import json
+import math
 import re
 import reprlib
 import threading
+import time
 import weakref
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -90,18 +92,18 @@ class Grammar:
         except BrokenSchemaError:
             return len(text) - 1
 
-    def locate_mismatch(self, text: str) -> int | None:
-        """`first_mismatch`, but a failed check of the whole is raised, with its reason."""
+    def locate_mismatch(self, text: str, seconds: float = math.inf) -> int | None:
+        """`first_mismatch`, but a failed check of the whole is raised, with its reason. So is taking over `seconds`."""
         if not isinstance(text, str):
             raise GrammarError(f"Only text can match a grammar, not {reprlib.repr(text)}.")
         if any(isinstance(token.id_or_name, int) for token in self.source.tokens):
             raise GrammarError("Token ids mean nothing without a model, so text cannot be checked against them.")
         pattern = "|".join(map(re.escape, self._names)) or "(?!)"
-        matcher, offset = self._by_bytes.fork(), 0
+        matcher, offset, deadline = self._by_bytes.fork(), 0, time.thread_time() + seconds
         for index, piece in enumerate(re.split(f"({pattern})", text)):
             if not (index % 2 and matcher.accept_prefix([256 + self._names.index(piece)])):
                 data = piece.encode(errors="surrogatepass")
-                if (taken := matcher.accept_prefix(list(data))) < len(data):
+                if (taken := matcher.accept_prefix(list(data), deadline)) < len(data):
                     return offset + len(data[:taken].decode(errors="ignore"))
             offset += len(piece)
         if not matcher.is_satisfied:

@@ -41,9 +41,8 @@ class Helper(Generic[T]):
             return result
 
         if sum(self._seconds) > _MOST_SECONDS:
-            raise SlowGrammarError(
-                f"The grammar takes over the limit of {_MOST_SECONDS} s for {_TIMED_JOBS} tokens. "
-                "Make it less ambiguous, so that a text can match it in only one way."
+            raise SlowGrammarError.since(
+                f"The grammar takes over the limit of {_MOST_SECONDS} s for {_TIMED_JOBS} tokens"
             )
         patience = 0 if self.is_slow else PATIENCE_SECONDS
         self.job = self._pool.submit(timed)

@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import math
 import re
 import threading
+import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -15,7 +17,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from mlx_engine.errors import GrammarError, LossyEncodingError, one_line
+from mlx_engine.errors import GrammarError, LossyEncodingError, SlowGrammarError, one_line
 from mlx_engine.grammar.lark import Lark, TokenReference, contested
 from mlx_engine.text.tokenizer import TextTokenizer
 
@@ -24,6 +26,7 @@ Mask = NDArray[np.bool_]  # true for each token that may come next
 _STACK_BYTES = 512 * 2**20  # address space: only the part that is used takes memory
 _MOST_FORCED_BYTES = 256
 _MOST_PIECES = 32
+_AT_ONCE = 8  # tokens for one call, which holds the GIL
 _stack_size_lock = threading.Lock()
 
 
@@ -228,12 +231,17 @@ class Matcher:
         finally:
             self._lexer.lock.release()
 
-    def accept_prefix(self, tokens: list[int]) -> int:
-        """Takes as many of `tokens` as the grammar allows, and says how many."""
-        self._mask = None
-        with self._lexer.lock:
-            count = self._backend.try_consume_tokens(tokens)
-        self._check("The constraint could not be followed")
+    def accept_prefix(self, tokens: list[int], deadline: float = math.inf) -> int:
+        """Takes as many of `tokens` as the grammar allows, and says how many. `deadline` is in the thread's time."""
+        self._mask, count = None, 0
+        for start in range(0, len(tokens), _AT_ONCE):
+            if time.thread_time() > deadline:
+                raise SlowGrammarError.since("Checking a text against the grammar takes over its time limit")
+            with self._lexer.lock:
+                count += self._backend.try_consume_tokens(tokens[start : start + _AT_ONCE])
+            self._check("The constraint could not be followed")
+            if count < start + _AT_ONCE:
+                break
         return count
 
     def _compile(self) -> None:

@@ -146,9 +146,9 @@ class Exchange(HttpResponse):
             last = time.monotonic()
             async with aclosing(self._chunks()) as chunks:
                 async for index, chunk in chunks:
-                    frame = _framed(
-                        call, call.events(index, chunk) if chunk else call.ending(index, self._responses[index])
-                    )
+                    events = call.events(index, chunk) if chunk else call.ending(index, self._responses[index])
+                    is_slow = chunk and chunk.tool_calls  # a custom tool's input is checked against its grammar
+                    frame = await run_in_threadpool(_framed, call, events) if is_slow else _framed(call, events)
                     if not frame and time.monotonic() - last >= QUIET_SECONDS:
                         frame = ": keep-alive\n\n" + _framed(call, call.keep_alive())
                     if frame:

@@ -1,10 +1,12 @@
 import json
+from threading import current_thread
 
 import openai
 import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from mlx_engine import Grammar
 from mlx_engine.server.responses import store
 from tests.scripted import prompt_of, script, spell_call
 from tests.server.http import call, named_events
@@ -153,6 +155,17 @@ def test_input_that_breaks_a_custom_tools_grammar_fails_the_response(server, mon
     events = stream(server, CODEX)
     assert "output_item.done" not in kinds(events)
     assert "does not match the tool's grammar" in events[-1]["response"]["error"]["message"]
+
+
+def test_a_custom_tools_ambiguous_grammar_is_checked_off_the_event_loop_and_not_for_long(server, monkeypatch):
+    threads, locate = [], Grammar.locate_mismatch
+    monkeypatch.setattr(Grammar, "locate_mismatch", lambda *all: threads.append(current_thread().name) or locate(*all))
+    script(monkeypatch, server.engine, spell_call("qwen", "patch", {"input": "a" * 600}))
+    tangled = {**PATCH, "definition": 'start: x\nx: /./ x x x | ""'}
+    request = {**CODEX, "tools": [{"type": "custom", "name": "patch", "format": tangled}]}
+    assert "less ambiguous" in stream(server, request)[-1]["response"]["error"]["message"]
+    assert threads == ["AnyIO worker thread"]
+    assert call(server, "/v1/responses", request).status == 400
 
 
 def test_codex_learns_of_an_overflow_in_the_stream(server):

@@ -32,9 +32,8 @@ def check(lark: Lark, starts: Mapping[str, str]) -> None:
     deadline = time.thread_time() + _MOST_SECONDS
     for start, name in starts.items():
         if _keeps_slowing(_time_words(matcher.fork(), f"{start}:")):
-            raise SlowGrammarError(
-                f"The rule {name} can match plain words in so many ways that a reply would get slower without end. "
-                "Make it less ambiguous, so that a text can match it in only one way."
+            raise SlowGrammarError.since(
+                f"The rule {name} can match plain words in so many ways that a reply would get slower without end"
             )
         if time.thread_time() > deadline:
             return

@@ -52,10 +52,14 @@ def identity(value: Any) -> str:
     return json.dumps(json.loads(json.dumps(value), parse_float=whole_if_it_can_be), sort_keys=True)
 
 
+def seconds_to_check(characters: int) -> float:
+    return _SECONDS + characters * _SECONDS_A_CHARACTER
+
+
 @contextlib.contextmanager
 def _time_limit(what: str, size: int) -> Iterator[None]:
     # The thread's own time, so that a busy machine does not fail a good reply.
-    _deadline.set(time.thread_time() + _SECONDS + size * _SECONDS_A_CHARACTER)
+    _deadline.set(time.thread_time() + seconds_to_check(size))
     try:
         yield
     except (TimeoutError, RecursionError):

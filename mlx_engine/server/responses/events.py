@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mlx_engine.grammar.grammar import Grammar
+from mlx_engine.grammar.schema.checker import seconds_to_check
 from mlx_engine.response.response import Response
 from mlx_engine.server.blocks import Block, BlockCall, packed
 from mlx_engine.server.errors import ApiError
@@ -61,7 +62,8 @@ class ResponseEvents(BlockCall):
             yield self._about(block, f"{_TEXTS[block.kind]}.done", text=block.text)
             yield self._about(block, "content_part.done", part=_part(block))
         elif block.call and (tool := self._offered[block.name]).is_custom:
-            if tool.grammar and not tool.grammar.matches(item["input"]):
+            seconds = seconds_to_check(len(item["input"]))
+            if tool.grammar and tool.grammar.locate_mismatch(item["input"], seconds) is not None:
                 raise ApiError(500, f"The model's input to {tool.name} does not match the tool's grammar. Ask again.")
             yield self._about(block, "custom_tool_call_input.delta", delta=item["input"])
             yield self._about(block, "custom_tool_call_input.done", input=item["input"])
