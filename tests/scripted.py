@@ -64,8 +64,7 @@ def write_model(folder, family, template=None):
 
 def script(monkeypatch, engine, text):
     """From now on each reply's logits favour `text`, then EOS. Masks still apply."""
-    wanted = [token for token in engine.tokenizer.encode_raw(text) if token != engine.tokenizer.bos_id]
-    starts = {}
+    wanted, starts = _with_markers(engine.tokenizer, text), {}
 
     def submit(sampler, logits, draws):
         for index, draw in enumerate(draws):
@@ -82,17 +81,22 @@ def follow(monkeypatch, engine, goes_on):
 
     def draws(reply, guesses):
         for index, draw in enumerate(made := _draws(reply, guesses)):
-            texts[draw.seed, draw.position] = tokenizer.decode([*reply.tokens[reply.prompt_length :], *guesses[:index]])
+            tokens = [*reply.tokens[reply.prompt_length :], *guesses[:index]]
+            texts[draw.seed, draw.position] = b"".join(map(tokenizer.id_to_bytes, tokens)).decode(errors="replace")
         return made
 
     def submit(sampler, logits, draws):
         for index, draw in enumerate(draws):
-            wanted = tokenizer.encode_exactly(goes_on(texts[draw.seed, draw.position]))
+            wanted = _with_markers(tokenizer, goes_on(texts[draw.seed, draw.position]))
             logits = logits.at[index, wanted[0] if wanted else 3].add(mx.array(100.0))
         return _submit(sampler, logits, draws)
 
     monkeypatch.setattr(Generation, "draws", draws)
     monkeypatch.setattr(Sampler, "submit", submit)
+
+
+def _with_markers(tokenizer, text):
+    return [token for token in tokenizer.encode_raw(text) if token != tokenizer.bos_id]
 
 
 _submit, _draws = Sampler.submit, Generation.draws

@@ -8,7 +8,8 @@ An integer that it writes as 2.5e3 or 2,500 is taken back too, and the next mask
 marker such as <think> that it writes as one token within a text: the next masks lead it through the characters.
 
 A comma or a point that is allowed after digits is held for one token, since only that shows what it is: 1,250 starts
-no other key, and "42. So" has no fraction. Such marks are so common that masks and guesses go on past them.
+no other key, and "42. So" has no fraction. Such marks are so common that masks and guesses go on past them. Gemma 4's
+keys have no quotes, so there the digits after a comma are held too, until they end as a key or as a number.
 
 Where it ends a number with something forbidden, such as a line break, the number still ends. A plain mask would often
 leave another digit as the likeliest token.
@@ -32,11 +33,12 @@ _START = rb"(\A|[\[\],:>\s])-?"  # of a value, which may follow a marker but nev
 _BEFORE_NUMBER = re.compile(_START + rb"\Z")
 _AFTER_DIGIT = re.compile(_START + rb"[0-9][0-9.eE+-]*(?<=[0-9])\Z")
 _MARK = re.compile(rb"(: ?-?[0-9]+,|%b[0-9]+\.)\Z" % _START)
-_IS_MEANT = re.compile(rb"[0-9][eE][+-]?[0-9]|:")  # an exponent, or the end of a key in Gemma 4's notation
+_IS_MEANT = re.compile(rb"\A[^,]*[0-9][eE][+-]?[0-9]|:")  # an exponent, or the end of a key in Gemma 4's notation
+_ENDS_WITH_MARK = re.compile(rb"[0-9]+,[0-9][0-9,.eE+-]*(?<=[0-9])(,[^0-9]|\})")  # so it was no key
 _HAS_MORE_DIGITS = re.compile(rb"[0-9]+[-:/_ ][0-9]")  # as in a telephone number
 # Of tokens: those that may show a number going on in another spelling, those that go on with it, and those that end it.
 _TRIED, _GOING_ON = rb"[. ][0-9]*|[eE][+-]?[0-9]*|[-:/_,]", rb"[0-9.].*|[eE][+-]?[0-9]*"
-_ENDING, _DIGITS = rb"[,\]}\n<].*", rb"[0-9]+"
+_ENDING, _DIGITS, _GEMMAS_QUOTE = rb"[,\]}\n<].*", rb"[0-9]+", rb'<\|"\|>'
 
 Ruling = Literal["take", "hold", "undo"]
 
@@ -100,8 +102,10 @@ class Trial:
 
     def masks_after(self, guesses: Iterable[int], masks: Iterable[Mask]) -> Iterator[Masks]:
         """What `masks` would give after each guess, given the grammar's own."""
-        tail = self._then(self._tail, self._held)
+        tail, after_mark = self._then(self._tail, self._held), self._held_masks if self._past_mark else None
         for guess, mask in zip(guesses, masks, strict=False):
+            if after_mark and tail.endswith(b",") and self._table.bytes[guess].isdigit():
+                return  # it would be on trial
             after_mark = self._after_mark(guess, mask) if self._is_mark(tail, guess) else None
             tail = self._then(tail, [guess])
             yield after_mark or self._widened(mask, tail)
@@ -143,9 +147,9 @@ class Trial:
 
     def _judge_after_mark(self, token: int) -> Ruling:
         (mark,), self._held_masks, self._past_mark = self._held, Masks(), None
-        if self._usual.count_allowed([mark, token]) == 2:
-            return self._take([mark, token])
         is_comma, is_digit = self._table.bytes[mark] == b",", self._table.bytes[token].isdigit()
+        if self._usual.count_allowed([mark, token]) == 2 and not (is_comma and is_digit):
+            return self._take([mark, token])
         if is_digit if is_comma else not is_digit:
             return self._judge_spelling(token)
         self._led, self._held, self._has_failed = [mark], [], True
@@ -154,10 +158,11 @@ class Trial:
     def _judge_spelling(self, token: int) -> Ruling:
         self._held.append(token)
         written = self._number + b"".join(self._table.bytes[each] for each in self._held)
-        if self._full.count_allowed(self._held) == len(self._held):
+        if self._full.count_allowed(self._held) == len(self._held) and not _ENDS_WITH_MARK.match(written):
             if len(self._held) < LONGEST_TRIAL and not _IS_MEANT.search(written):
                 return "hold"
-            self._plain = None  # it cannot follow the reply from here
+            if self._usual.count_allowed(self._held) < len(self._held):
+                self._plain = None  # it cannot follow the reply from here
             return self._take(self._held)
         ends_item = b"," in written and _ITEM.search(self._tail)
         if len(written) < LONGEST_TRIAL and respelling.is_unfinished(written) and not ends_item:
@@ -189,11 +194,12 @@ class Trial:
         return self._has_numbers and len(data) == 1 and bool(_MARK.search(tail + data))
 
     def _after_mark(self, mark: int, mask: Mask) -> Masks | None:
-        """The model may try a digit after a comma, and all else after a point. None where it can anyway."""
+        """The model may try a digit after a comma, and all else after a point. None within a text."""
         digits = np.zeros_like(mask)
         digits[self._table.matching(_DIGITS)] = True
         tried = digits if self._table.bytes[mark] == b"," else ~digits
-        return None if (mask & tried).any() else Masks(mask | tried, mask)
+        is_at_bare_key = mask[self._table.matching(_GEMMAS_QUOTE)].any() and not mask[mark]
+        return Masks(mask | tried, mask) if is_at_bare_key or not (mask & tried).any() else None
 
     def _is_in_number(self, mask: Mask) -> bool:
         """After a digit. A string would allow more than this: its quote, or some other character."""

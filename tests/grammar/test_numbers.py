@@ -199,6 +199,9 @@ def priced(kind):
         ("0,125", "number", 0.125),
         ("1234,5678", "number", 1234.5678),
         ("12,50", "integer", 12),
+        ("1,5e3", "integer", 1500),
+        ("1,250E2", "integer", 125000),
+        ("1,2345e2", "integer", 123),
         ("1,2,3", "number", 1),
         ("1", "integer", 1),
     ],
@@ -216,11 +219,51 @@ def test_nor_does_it_in_a_call(ask, family):
     assert calls(response) == [("buy", {"price": 1250, "count": 2})]
 
 
-def test_where_gemma_may_start_a_key_with_digits_a_split_number_is_an_error(ask):
-    tools, call = [tool("tally", {}, additionalProperties=True)], "<|tool_call>call:tally{%s}<tool_call|>"
-    assert calls(ask("gemma", call % "200:1,404:2", tools=tools)) == [("tally", {"200": 1, "404": 2})]
+TALLY = "<|tool_call>call:tally{%s}<tool_call|>"
+FREE_KEYS = [tool("tally", {}, additionalProperties=True)]
+
+
+@pytest.mark.usefixtures("cheap_drafts")
+@pytest.mark.parametrize(
+    ("says", "arguments"),
+    [
+        ("price:1,250", {"price": 1250}),
+        ("price:1,250,000.5,count:2", {"price": 1250000.5, "count": 2}),
+        ("price:-12,5,count:2", {"price": -12.5, "count": 2}),
+        ("price:1,5e3", {"price": 1500}),
+        ("a:{price:1,250},b:2", {"a": {"price": 1250}, "b": 2}),
+        ('price:1,250,<|"|>a<|"|>:2', {"price": 1250, "a": 2}),
+        ("200:1,404:2,500:3", {"200": 1, "404": 2, "500": 3}),
+        ("price:1,2fa:0,5e3:1,2.5:2", {"price": 1, "2fa": 0, "5e3": 1, "2.5": 2}),
+        ("a:1,10 High St, Bath:2", {"a": 1, "10 High St, Bath": 2}),
+        ('a:<|"|>b:1,250,c:1,5}<|"|>,d:[1,250]', {"a": "b:1,250,c:1,5}", "d": [1, 250]}),
+    ],
+)
+def test_gemmas_digits_after_a_comma_end_as_a_number_or_as_a_key(engines, monkeypatch, says, arguments):
+    engine, says = engines("gemma"), TALLY % says
+
+    def goes_on(text):
+        """With the rest of `says`, though the engine may have respelt the price."""
+        price = re.search(r"price:(-?[0-9][0-9,.e]*[0-9])(?=[,}])", says)
+        if says.startswith(text) or not price:
+            return says[len(text) :]
+        return says[price.end() :][len(text[price.start(1) :].lstrip("-0123456789.e")) :]
+
+    follow(monkeypatch, engine, goes_on)
+    for prompt in ("Hi", says):  # the second gives it guesses
+        assert calls(engine.chat(prompt, tools=FREE_KEYS, max_tokens=99)) == [("tally", arguments)]
+
+
+@pytest.mark.parametrize("listed", ["2fa", "count"])
+def test_nor_does_a_listed_key_take_them(ask, listed):
+    tools = [tool("tally", {"price": {"type": "integer"}, listed: {"type": "integer"}})]
+    assert calls(ask("gemma", TALLY % "price:1,250", tools=tools)) == [("tally", {"price": 1250})]
+    assert calls(ask("gemma", TALLY % "price:1,250:3", tools=tools))[0][1]["price"] == 1
+
+
+def test_digits_that_could_be_read_in_two_ways_are_an_error(ask):
     with pytest.raises(GrammarError, match="comma"):
-        calls(ask("gemma", call % "price:1,250,count:2", tools=tools))
+        calls(ask("gemma", TALLY % "price:1,250,404:2", tools=FREE_KEYS))
 
 
 def test_a_comma_whose_number_cannot_be_used_is_tried_only_once(ask):

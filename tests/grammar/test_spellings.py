@@ -22,6 +22,7 @@ def draw_number(rng, may_have_commas):
     if may_have_commas:
         spellings += [f"{value:,f}", f"{value:,f}".replace(",", " ")]
         spellings += [f"{value:f}".replace(".", ",")] * (value.as_tuple().exponent != -3)
+        spellings += [f"{value:e}".replace(".", ",")] * (len(value.as_tuple().digits) != 4 and abs(value) >= 1)
     low, high = sorted([float(value) * rng.choice([0.5, 1]), float(value) * rng.choice([1, 3, 1000])])
     bounds = rng.choice([{}, {"minimum": low}, {"maximum": high}, {"minimum": low, "maximum": high}])
     return float(value), {"type": "integer" if is_integer else "number", **bounds}, rng.choice(spellings)
