@@ -187,6 +187,8 @@ class Engine:
 
     def _generate(self, prompt: Prompt, options: Options, adapter: Adapter | None, form: ReplyForm) -> Response:
         request = self._intake.request(prompt, options, adapter)
+        if form.answer:
+            form.answer.check_length(request.max_length - len(prompt.ids))
         matcher = form.grammar.compile(self._token_table) if form.grammar else None
         return self._submit(Generation(request, self.tokenizer, self.model.eos_ids, form, matcher), form.answer)
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from llguidance import regex_to_lark
 
-from mlx_engine.errors import BrokenSchemaError, GrammarError, one_line
+from mlx_engine.errors import BrokenSchemaError, GrammarError, SlowGrammarError, one_line
 from mlx_engine.grammar import lark
 from mlx_engine.grammar.gbnf import nodes, parser
 from mlx_engine.grammar.gbnf.translation import translate
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from mlx_engine.grammar.schema.schema import JsonSchema
 
 MAX_CHARACTERS = 500_000
+_MOST_SLOW_TOKENS = 64
 
 Schema = type | Mapping[str, Any] | bool
 
@@ -122,6 +123,14 @@ class Grammar:
             return _models().parse(self._model, text) if self._model else json.loads(text)
         except (ValueError, RecursionError) as error:
             raise GrammarError(f"The reply fits the schema but could not be parsed: {one_line(error)}") from error
+
+    def check_length(self, tokens: int) -> None:
+        """Refuses a reply that could grow so long that its masks would pass their time limit."""
+        if self.source.slow_rule and tokens > _MOST_SLOW_TOKENS:
+            raise SlowGrammarError.since(
+                f"Words match the rule {self.source.slow_rule} in so many ways that each token is slower than the "
+                f"last, so the grammar works only with a max_tokens of {_MOST_SLOW_TOKENS} or less"
+            )
 
     def compile(self, table: TokenTable) -> Matcher:
         """A matcher to `fork` for each reply. It is built without the GIL, so replies in flight go on."""

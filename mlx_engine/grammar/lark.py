@@ -37,6 +37,7 @@ class Lark:
 
     text: str
     tokens: tuple[TokenReference, ...] = ()
+    slow_rule: str | None = None  # the user's name for one that gets slower with every character
 
     @property
     def allows_any_tokens(self) -> bool:

@@ -121,10 +121,10 @@ def test_masks_that_stay_over_their_time_limit_end_only_their_own_reply(engine, 
     clock = itertools.accumulate(step for each in itertools.cycle(seconds) for step in (0, each))
     monkeypatch.setattr(helper, "time", SimpleNamespace(thread_time=lambda: next(clock)))
     asked = {"max_tokens": 40, "logit_bias": tiny.NO_EOS}
-    slow = engine.complete(PROMPT, grammar=Grammar.gbnf('root ::= "!" root root | ""'), **asked)
+    slow = engine.complete(PROMPT, grammar=Grammar.gbnf('root ::= "a" root root | ""'), **asked)
     assert len(engine.complete(PROMPT, **asked).token_ids) == 40
     with pytest.raises(GrammarError, match="less ambiguous") if fails else contextlib.nullcontext():
-        assert (set(slow.text), len(slow.token_ids)) == ({"!"}, 40)
+        assert (set(slow.text), len(slow.token_ids)) == ({"a"}, 40)
 
 
 def test_a_reply_waits_for_a_busy_fork_of_its_grammar_without_stopping_others(engine, monkeypatch):

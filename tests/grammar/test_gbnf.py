@@ -115,7 +115,7 @@ def random_expression(rng, depth, repeats):
     if roll < 1 - repeats:
         items = tuple(random_expression(rng, depth - 1, repeats) for _ in range(rng.randint(2, 3)))
         return (rng.choice(["all", "any"]), items)
-    counts = rng.choice([(0, 1), (0, ""), (1, ""), (2, ""), (2, 3), (0, 2)])
+    counts = rng.choice([(0, 1), (0, ""), (1, ""), (2, ""), (2, 3), (0, 2), (1, 3)])
     return ("repeat", (random_expression(rng, depth - 1, repeats), *counts))
 
 
@@ -188,7 +188,8 @@ def check_random_grammars(seed, count, repeats):
 
 @pytest.mark.parametrize(("seed", "repeats", "parts"), [(0, 0.2, 600), (1, 0.2, 600), (2, 0.45, 600), (3, 0.45, 4)])
 def test_masks_equal_those_of_a_character_level_recogniser(monkeypatch, seed, repeats, parts):
-    monkeypatch.setattr(ambiguity, "check", lambda *_: None)  # many are very ambiguous, and must be right all the same
+    monkeypatch.setattr(ambiguity, "slow_rule", lambda *_: None)  # so that the very ambiguous ones keep their machines
+    monkeypatch.setattr(loops, "_LONGEST_WORD", 1)
     monkeypatch.setattr(loops, "_MOST_PARTS", parts)
     check_random_grammars(seed, 40, repeats)
 

@@ -93,10 +93,10 @@ def test_an_enormous_request_gets_a_short_refusal_and_is_never_encoded(server, m
     assert len(refused.text) < 1000
 
 
-@pytest.mark.parametrize("character", ["a", "!"], ids=["at once", "within the reply"])
-def test_a_grammar_past_its_time_limit_gets_a_status_that_clients_do_not_retry(server, monkeypatch, character):
+@pytest.mark.parametrize("rule", ['"a" root root | "a"', '"a"+'], ids=["at once", "within the reply"])
+def test_a_grammar_past_its_time_limit_gets_a_status_that_clients_do_not_retry(server, monkeypatch, rule):
     monkeypatch.setattr(helper, "_MOST_SECONDS", -1)
-    refused = call(server, "/v1/completions", ENDLESS | {"grammar": f'root ::= "{character}" root root | ""'})
+    refused = call(server, "/v1/completions", ENDLESS | {"grammar": f"root ::= {rule}"})
     assert (refused.status, "less ambiguous" in refused.text) == (400, True)
 
 

@@ -1,4 +1,4 @@
-"""Refuses a grammar that can split plain words in so many ways that each character costs more than the last.
+"""Finds a rule that can split plain words in so many ways that each character costs more than the last.
 
 No analysis finds all ambiguity, and most of it is harmless. So the parser itself is timed, on made-up words from the
 start of each rule and loop. On 350 characters a sound grammar takes milliseconds, and such a one takes seconds.
@@ -14,29 +14,29 @@ from statistics import median
 
 import numpy as np
 
-from mlx_engine.errors import GrammarError, SlowGrammarError
+from mlx_engine.errors import GrammarError
 from mlx_engine.grammar.lark import Lark
 from mlx_engine.grammar.matcher import Matcher
 
-_CHARACTERS = 350
+_CHARACTERS, _FIRST_LOOK = 350, 90
 _MOST_MARKS = 30  # of punctuation: a real reply has too few operators or brackets for their ambiguity to matter
-_MOST_SECONDS = 0.3  # of CPU time: for one text, and for those before it
+_MOST_SECONDS, _MOST_SECONDS_IN_ALL = 0.15, 0.5  # of CPU time
 _ASCII = np.frombuffer((string.ascii_letters + string.digits).encode(), np.uint8)
 _BEYOND_ASCII, _SPACE = np.arange(0x80, 0x100), ord(" ")
 
 
-def check(lark: Lark, starts: Mapping[str, str]) -> None:
+def slow_rule(lark: Lark, starts: Mapping[str, str]) -> str | None:
     """`starts` gives the Lark rules to try, each with the name of the user's rule that it is a part of."""
     choices = " | ".join(f'"{start}:" {start}' for start in starts)
     matcher = Matcher.of_bytes(replace(lark, text=f"{lark.as_rule('whole')}\nstart: {choices}"))
-    deadline = time.thread_time() + _MOST_SECONDS
+    deadline = time.thread_time() + _MOST_SECONDS_IN_ALL
     for start, name in starts.items():
-        if _keeps_slowing(_time_words(matcher.fork(), f"{start}:")):
-            raise SlowGrammarError.since(
-                f"The rule {name} can match plain words in so many ways that a reply would get slower without end"
-            )
+        seconds = _time_words(matcher.fork(), f"{start}:")
+        if sum(seconds) > _MOST_SECONDS and _keeps_slowing(seconds, 2):
+            return name
         if time.thread_time() > deadline:
-            return
+            break
+    return None
 
 
 def _time_words(walker: Matcher, prefix: str) -> list[float]:
@@ -53,12 +53,14 @@ def _time_words(walker: Matcher, prefix: str) -> list[float]:
             marks += not letters
             if byte & 0xC0 != 0x80:
                 clock.append(time.thread_time())
+                if len(clock) == _FIRST_LOOK and not _keeps_slowing(np.diff(clock).tolist(), 1.2):
+                    break
     return np.diff(clock).tolist()
 
 
-def _keeps_slowing(seconds: list[float]) -> bool:
+def _keeps_slowing(seconds: list[float], factor: float) -> bool:
     """A grammar that is only large is slow at an even pace."""
-    if sum(seconds) <= _MOST_SECONDS or len(seconds) < 3:
+    if len(seconds) < 3:
         return False
     early, middle, late = map(median, np.array_split(seconds, 3))
-    return bool(late > 2 * middle > 4 * early)
+    return bool(late > factor * middle > factor**2 * early)

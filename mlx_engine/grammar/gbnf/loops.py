@@ -1,12 +1,13 @@
-"""Writes loops that lie within or beside each other as one state machine.
+"""Writes loops of text that lie within or beside each other as one state machine.
 
 In `(text | list)*` with `text ::= [a-z ]+`, a new text could start at any character. The parser keeps an entry for each
 place where a rule could have started, so every character would cost more than the last. Here each state is a rule that
 starts with the state before it. They all start at one place, and so need one entry each.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from mlx_engine.grammar.gbnf import nodes
 from mlx_engine.grammar.gbnf.nodes import Node
@@ -15,6 +16,8 @@ from mlx_engine.grammar.gbnf.terminals import Lexing
 
 # What is past these stays an ordinary rule.
 _MOST_PARTS, _MOST_PARTS_IN_ALL, _MOST_COPIES, _DEEPEST = 600, 10_000, 100, 60
+_LONGEST_WORD = 30
+_LETTERS = ((ord("A"), ord("Z")), (ord("a"), ord("z")), (0xC0, nodes.MAX_CODE_POINT))
 
 
 class Machines:
@@ -23,22 +26,40 @@ class Machines:
         self.lines: list[str] = []
         self._children, self._names = lexing.children, names
         self._parts = self._limit = 0
-        repeats = (node for node in names if node.kind == "repeat" and not lexing.is_terminal(node))
-        self._loops = {node for node in repeats if node.value[1] != 1}
-        around = defaultdict(list)
-        for node in names:
-            children = self._children(node)
-            for child in {*leading(node, children, lexing.nullable), *leading(node, children[::-1], lexing.nullable)}:
-                around[child].append(node)
-        # Those that can start or end with a loop.
-        self._open = set(nodes.walk((node for node in self._loops if node.value[1] is None), around.__getitem__))
+        self._nullable = lexing.nullable
+        self._loops = set(filter(lexing.is_loop, names))
+        every = list(nodes.walk(names, lexing.expand))
+        letters = [node for node in every if node.kind == "chars" and _has_letter(node)]
+        one_letter = _holders(letters, every, lambda node: self._alone(node, lexing.expand(node)))
+        # Runs of spaces or digits are short, so only loops of letters are worth a machine.
+        texts = [node for node in self._loops if node in one_letter and (node.value[1] or math.inf) > _LONGEST_WORD]
+        self._starts_as_text = _holders(texts, names, lambda node: self._edge(node, self._children(node)))
+        self._ends_as_text = _holders(texts, names, lambda node: self._edge(node, self._children(node)[::-1]))
+        self._open = self._starts_as_text | self._ends_as_text
 
     def body(self, node: Node) -> str | None:
         """None if the node does well as an ordinary rule."""
-        count = sum(child in self._open for child in self._children(node))
         self._limit = min(self._parts + _MOST_PARTS, _MOST_PARTS_IN_ALL)
-        is_tangled = count > 0 if node in self._loops else count > 1 and node.kind == "sequence"
-        return self._written_out('""', node, ()) if is_tangled and self._fits(node) else None
+        return self._written_out('""', node, ()) if self._is_tangled(node) and self._fits(node) else None
+
+    def _edge(self, node: Node, children: tuple[Node, ...]) -> tuple[Node, ...]:
+        return leading(node, children, self._nullable)
+
+    def _alone(self, node: Node, children: tuple[Node, ...]) -> set[Node]:
+        """The children that can be all of a match."""
+        return {*self._edge(node, children)} & {*self._edge(node, children[::-1])}
+
+    def _is_tangled(self, node: Node) -> bool:
+        """Whether one text can follow another with nothing between. In a regular loop, what is between may be text."""
+        children = self._children(node)
+        if node in self._loops and node.is_regular:
+            return children[0] in self._open
+        follows_text = False
+        for child in children * 2 if node in self._loops else children * (node.kind == "sequence"):
+            if follows_text and child in self._starts_as_text:
+                return True
+            follows_text = child in self._ends_as_text or (follows_text and child in self._nullable)
+        return False
 
     def _fits(self, node: Node) -> bool:
         return self._parts < self._limit and (node.kind != "repeat" or _copies(node) <= _MOST_COPIES)
@@ -46,6 +67,8 @@ class Machines:
     def _after(self, before: str, node: Node, within: tuple[Node, ...]) -> str:
         """What matches `before` and then the node."""
         self._parts += 1
+        if node.kind == "repeat" and node.value[0] == 1 and node in self._open and _is_whole_turn(within):
+            return self._after(before, self._children(node)[0], within)  # the outer loop does the repeating
         if node in self._open and node not in within and len(within) < _DEEPEST and self._fits(node):
             return self._written_out(before, node, within)
         return f"{before} {self._names[node]}"
@@ -75,3 +98,22 @@ class Machines:
 def _copies(repeat: Node) -> int:
     least, most = repeat.value
     return int(most or max(least, 1))
+
+
+def _is_whole_turn(within: tuple[Node, ...]) -> bool:
+    """Whether the innermost of these is all of one turn of a loop that has no limit."""
+    outer = next(node for node in reversed(within) if node.kind not in ("choice", "rule"))
+    return outer.kind == "repeat" and outer.value in ((0, None), (1, None))
+
+
+def _has_letter(chars: Node) -> bool:
+    return any(low <= last and first <= high for low, high in chars.value for first, last in _LETTERS)
+
+
+def _holders(parts: list[Node], every: Iterable[Node], held: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """`parts`, and the nodes that hold one at any depth."""
+    around = defaultdict(list)
+    for node in every:
+        for child in held(node):
+            around[child].append(node)
+    return set(nodes.walk(parts, around.__getitem__))

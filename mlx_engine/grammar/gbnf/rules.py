@@ -16,12 +16,13 @@ Children = Callable[[Node], tuple[Node, ...]]
 # A rule past these stays a rule, which keeps every recursion over an expression shallow and short.
 _DEEPEST_INLINED = 60
 _LARGEST_INLINED = 10_000
+_LARGEST_SEEN_THROUGH, _MOST_TAIL_CALLS = 100, 3
 
 
 def simplify(rules: Rules) -> dict[str, Node]:
     """The same language, with tail recursion as loops and regular rules written into their users."""
     _check(rules)
-    result = {name: _loop_for_tail_calls(name, body) for name, body in rules.items()}
+    result = {name: _without_tail_calls(name, rules) for name in rules}
     regular: dict[str, Node] = {}
 
     @cache
@@ -102,21 +103,31 @@ def _names(body: Node) -> list[str]:
     return [node.value for node in nodes.walk([body]) if node.kind == "rule"]
 
 
-def _loop_for_tail_calls(name: str, body: Node) -> Node:
-    """Rewrites R ::= A R | B as R ::= A* B."""
+def _without_tail_calls(name: str, rules: Rules) -> Node:
+    """Rewrites R ::= A R | B as R ::= A* B. Then R ::= A (B R | C)*, which is ambiguous, as R ::= A (B A | C)*."""
 
-    def split(node: Node) -> tuple[Node, Node]:
+    def split(node: Node, depth: int = 0) -> tuple[Node, Node]:
+        """What comes before a last call of the rule, and the ways with no such call."""
         if node is nodes.rule(name):
             return EMPTY, NOTHING
         if node.is_regular:
             return NOTHING, node
-        if node.kind == "sequence":
-            again, last = split(node.items[-1])
-            return nodes.sequence((*node.items[:-1], again)), nodes.sequence((*node.items[:-1], last))
-        if node.kind == "choice" or (node.kind == "repeat" and node.value == (0, 1)):
-            halves = [split(item) for item in (node.items if node.kind == "choice" else (*node.items, EMPTY))]
-            return nodes.choice(again for again, _ in halves), nodes.choice(last for _, last in halves)
-        return NOTHING, node
+        if node.kind == "rule" and depth == 0 and rules[node.value].size <= _LARGEST_SEEN_THROUGH:
+            again, last = split(rules[node.value], 1)
+        elif node.kind == "sequence":
+            again, last = (nodes.sequence((*node.items[:-1], half)) for half in split(node.items[-1], depth))
+        elif node.kind == "choice" or (node.kind == "repeat" and node.value == (0, 1)):
+            items = node.items if node.kind == "choice" else (*node.items, EMPTY)
+            again, last = map(nodes.choice, zip(*(split(item, depth) for item in items), strict=True))
+        else:
+            again = NOTHING
+        return (NOTHING, node) if again is NOTHING else (again, last)
 
-    again, last = split(body)
-    return body if again is NOTHING else nodes.sequence((nodes.repeat(again, 0, None), last))
+    again, last = split(rules[name])
+    body = nodes.sequence((nodes.repeat(again, 0, None), last))
+    *head, loop = body.items if body.kind == "sequence" and body.items else (body,)
+    for _ in range(_MOST_TAIL_CALLS):
+        if loop.kind == "repeat" and loop.value == (0, None):
+            again, last = split(loop.items[0])
+            loop = nodes.repeat(nodes.choice([last, nodes.sequence([again, *head])]), 0, None)
+    return nodes.sequence([*head, loop])

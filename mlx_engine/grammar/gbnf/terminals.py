@@ -27,15 +27,15 @@ class Lexing:
 
     def __init__(self, rules: Rules) -> None:
         self._rules = {name: _group(body) for name, body in rules.items()}
-        self._expand = expansion(self._rules)
+        self.expand = expansion(self._rules)
         self._split: set[Node] = {EMPTY}
         # The tokens that can stand where a character could too.
         self.contested_tokens: set[Node] = set()
         self.nullable: set[Node] = set()
         if self._rules["root"].is_regular:
             return
-        every = list(nodes.walk([ROOT], self._expand))
-        self.nullable = derivable(every, self._expand, by_leaves=False)
+        every = list(nodes.walk([ROOT], self.expand))
+        self.nullable = derivable(every, self.expand, by_leaves=False)
         self._work = work = Work(MAX_WORK)
         self._alphabet = alphabet = Alphabet(node for node in every if node.kind == "chars")
         self._automaton = automaton = cache(lambda node: Automaton(node, alphabet, work))
@@ -60,8 +60,12 @@ class Lexing:
     def is_terminal(self, node: Node) -> bool:
         return node.kind == "token" or (node.is_regular and node not in self._split)
 
+    def is_loop(self, node: Node) -> bool:
+        """One that the parser runs."""
+        return node.kind == "repeat" and node.value[1] != 1 and not self.is_terminal(node)
+
     def children(self, node: Node) -> tuple[Node, ...]:
-        return () if self.is_terminal(node) else self._expand(node)
+        return () if self.is_terminal(node) else self.expand(node)
 
     def _unsafe_terminals(self) -> set[Node]:
         every = list(nodes.walk([ROOT], self.children))

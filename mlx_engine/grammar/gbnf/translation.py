@@ -1,6 +1,7 @@
 """Writes parsed GBNF in llguidance's Lark dialect. All names are generated, and every character is an escape."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from mlx_engine.grammar.gbnf import ambiguity, nodes
 from mlx_engine.grammar.gbnf.loops import Machines
@@ -12,40 +13,46 @@ from mlx_engine.grammar.lark import NO_FORCING, Lark, TokenReference, contested
 
 def translate(rules: Rules) -> Lark:
     lexing = Lexing(simplify(rules))
-    parsed = list(nodes.walk([ROOT], lexing.children))
-    lexed = list(nodes.walk(node for node in parsed if node.is_regular and lexing.is_terminal(node)))
-    rule_names = {node: f"r{index}" for index, node in enumerate(parsed)}
+    names = {node: f"r{index}" for index, node in enumerate(nodes.walk([ROOT], lexing.children))}
+    if lexing.is_terminal(*lexing.children(ROOT)):
+        return _written(lexing, names)
+    lark = _written(lexing, names, Machines(lexing, names))
+    slow_rule = ambiguity.slow_rule(lark, {names[node]: rule for node, rule in _rules_and_loops(names, lexing)})
+    # Where a rule still starts at every character, a machine within it only multiplies the cost.
+    return replace(_written(lexing, names), slow_rule=slow_rule) if slow_rule else lark
+
+
+def _written(lexing: Lexing, rule_names: Mapping[Node, str], machines: Machines | None = None) -> Lark:
+    lexed = nodes.walk(node for node in rule_names if node.is_regular and lexing.is_terminal(node))
     terminal_names = {node: f"T{index}" for index, node in enumerate(lexed)}
     lines, tokens = [NO_FORCING, f"start: {rule_names[ROOT]}"], []
-    machines = Machines(lexing, rule_names)
     for node, name in rule_names.items():
         if node.kind == "token":
             tokens.append(TokenReference(name, node.value[0], node.value[1], node in lexing.contested_tokens))
         elif lexing.is_terminal(node):
             lines.append(f"{name}: {terminal_names[node]}")
         else:
-            parts = [rule_names[child] for child in lexing.children(node)]
-            lines.append(f"{name}: {machines.body(node) or _body(node, parts)}")
-    lines += machines.lines
+            body = machines and machines.body(node)
+            lines.append(f"{name}: {body or _body(node, [rule_names[child] for child in lexing.children(node)])}")
+    lines += machines.lines if machines else []
     for node, name in terminal_names.items():
         lines.append(f"{name}: {_body(node, [terminal_names[item] for item in node.items])}")
     for token in tokens:
         if token.negated and token.is_contested:
             raise contested(token)
-    lark = Lark("\n".join(lines), tuple(tokens))
-    if not lexing.is_terminal(*lexing.children(ROOT)):
-        ambiguity.check(lark, {rule_names[node]: name for node, name in _rules_and_loops(parsed, lexing)})
-    return lark
+    return Lark("\n".join(lines), tuple(tokens))
 
 
-def _rules_and_loops(parsed: list[Node], lexing: Lexing) -> Iterator[tuple[Node, str]]:
+def _rules_and_loops(parsed: Iterable[Node], lexing: Lexing) -> Iterator[tuple[Node, str]]:
     """Those that the parser runs, each with its rule's name. Inner rules come first, so that they get the blame."""
-    for rule in (node for node in reversed(parsed) if node.kind == "rule"):
-        for part in nodes.walk(
-            lexing.children(rule), lambda node: () if node.kind == "rule" else lexing.children(node)
-        ):
-            if part.kind == "repeat" and part.value[1] != 1 and not lexing.is_terminal(part):
-                yield part, rule.value
+
+    def within_rule(node: Node) -> tuple[Node, ...]:
+        return () if node.kind == "rule" else lexing.children(node)
+
+    for rule in reversed([node for node in parsed if node.kind == "rule"]):
+        yield from (
+            (part, rule.value) for part in nodes.walk(lexing.children(rule), within_rule) if lexing.is_loop(part)
+        )
         yield rule, rule.value
 
 
