@@ -6,7 +6,6 @@ starts with the state before it. They all start at one place, and so need one en
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 from mlx_engine.grammar.gbnf import nodes
@@ -62,7 +61,7 @@ class Machines:
         return False
 
     def _fits(self, node: Node) -> bool:
-        return self._parts < self._limit and (node.kind != "repeat" or _copies(node) <= _MOST_COPIES)
+        return self._parts < self._limit and (node.kind != "repeat" or nodes.copies(*node.value) <= _MOST_COPIES)
 
     def _after(self, before: str, node: Node, within: tuple[Node, ...]) -> str:
         """What matches `before` and then the node."""
@@ -83,21 +82,16 @@ class Machines:
                 before = self._after(before, child, within)
             return before
         (least, most), states = node.value, [self._state(before)]
-        for copy in range(_copies(node)):
+        for copy in range(copies := nodes.copies(least, most)):
             entry, line = self._state(states[-1]), len(self.lines) - 1
             states.append(self._state(self._after(entry, children[0], within)))
-            if most is None and copy == _copies(node) - 1:
+            if most is None and copy == copies - 1:
                 self.lines[line] += f" | {states[-1]}"
         return self._state(*states[least:])
 
     def _state(self, *ways_in: str) -> str:
         self.lines.append(f"{(name := f's{len(self.lines)}')}: {' | '.join(ways_in)}")
         return name
-
-
-def _copies(repeat: Node) -> int:
-    least, most = repeat.value
-    return int(most or max(least, 1))
 
 
 def _is_whole_turn(within: tuple[Node, ...]) -> bool:
@@ -112,8 +106,4 @@ def _has_letter(chars: Node) -> bool:
 
 def _holders(parts: list[Node], every: Iterable[Node], held: Callable[[Node], Iterable[Node]]) -> set[Node]:
     """`parts`, and the nodes that hold one at any depth."""
-    around = defaultdict(list)
-    for node in every:
-        for child in held(node):
-            around[child].append(node)
-    return set(nodes.walk(parts, around.__getitem__))
+    return set(nodes.walk(parts, nodes.parents(every, held).__getitem__))

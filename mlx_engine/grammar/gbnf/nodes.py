@@ -1,6 +1,7 @@
 """The expressions of a grammar. Equal expressions are one object, so they compare and hash at once."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -35,10 +36,15 @@ class Node:
 _made: "weakref.WeakValueDictionary[Any, Node]" = weakref.WeakValueDictionary()
 
 
+def copies(least: int, most: int | None) -> int:
+    """How many of its item a repeat has when it is written out."""
+    return max(most or least, 1)
+
+
 def _node(kind: Kind, items: tuple[Node, ...] = (), value: Any = None) -> Node:
     if (known := _made.get((kind, items, value))) is not None:
         return known
-    count = max(value[1] or value[0], 1) if kind == "repeat" else 1
+    count = copies(*value) if kind == "repeat" else 1
     repeats = count * max((item.repeats for item in items), default=1)
     if repeats > MAX_REPEATS:
         raise GrammarError(f"Repetition counts multiply to over the limit of {MAX_REPEATS:,}. Use * or +.")
@@ -129,3 +135,12 @@ def walk(roots: Iterable[Node], children: Callable[[Node], Iterable[Node]] = lam
             if child not in seen:
                 seen.add(child)
                 pending.append(child)
+
+
+def parents(every: Iterable[Node], children: Callable[[Node], Iterable[Node]]) -> dict[Node, list[Node]]:
+    """For any node, those of `every` that have it as a child."""
+    found = defaultdict(list)
+    for node in every:
+        for child in children(node):
+            found[child].append(node)
+    return found

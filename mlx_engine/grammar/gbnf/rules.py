@@ -2,7 +2,6 @@
 
 import contextlib
 import graphlib
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import cache
 
@@ -45,16 +44,14 @@ def simplify(rules: Rules) -> dict[str, Node]:
 
 def derivable(every: list[Node], children: Children, by_leaves: bool) -> set[Node]:
     """The nodes that can match the empty text or, `by_leaves`, any text at all."""
-    parents, missing, found = defaultdict(list), {}, set()
+    parents, missing, found = nodes.parents(every, lambda node: set(children(node))), {}, set()
     for node in every:
-        for child in (distinct := set(children(node))):
-            parents[child].append(node)
         if node.kind in ("chars", "token"):
             missing[node] = 0 if by_leaves else 1
         elif node.kind == "repeat":
             missing[node] = min(node.value[0], 1)
         else:
-            missing[node] = 1 if node.kind == "choice" else len(distinct)
+            missing[node] = 1 if node.kind == "choice" else len(set(children(node)))
     ready = [node for node in every if not missing[node]]
     while ready:
         found.add(node := ready.pop())

@@ -110,18 +110,14 @@ class Lexing:
     def _start_and_follow(self, every: list[Node], terminals: list[Node]) -> tuple[int, list[int]]:
         """The terminals that can come first, and those that can follow each terminal, as bit masks."""
         first = defaultdict(int, {node: 1 << index for index, node in enumerate(terminals)})
-        starts = defaultdict(list)
-        for node in every:
-            for child in leading(node, self.children(node), self.nullable):
-                starts[child].append(node)
-        self._spread(first, starts)
+        self._spread(first, nodes.parents(every, lambda node: leading(node, self.children(node), self.nullable)))
         follow: dict[Node, int] = defaultdict(int)
         ends = defaultdict(list)
         for node in every:
             self._work.spend(4 + len(self.children(node)))
             after, is_last = 0, True
             for child in reversed(self.children(node)):
-                follow[child] |= first[child] if node.kind == "repeat" and node.value[1] != 1 else after
+                follow[child] |= first[child] if self.is_loop(node) else after
                 if is_last:
                     ends[node].append(child)
                 if node.kind == "sequence":
