@@ -53,6 +53,13 @@ def test_a_rule_that_gets_slower_without_end_is_named(source, rule):
         Grammar.gbnf(source).check_length(65)
 
 
+def test_a_grammar_that_is_fast_as_written_is_not_refused_for_its_rewriting():
+    grammar = Grammar.gbnf(
+        'root ::= "," y* | [a-z]+ y | ""\nx ::= "(" root ")" [a-z ]+\ny ::= [a-z] x? root | [a-z]* " " | ""'
+    )
+    assert (grammar.source.slow_rule, grammar.matches(",a cat ")) == (None, True)
+
+
 def test_it_is_refused_at_once_unless_the_reply_is_short(engine):
     grammar = Grammar.gbnf('root ::= "a" root root | "a"')
     with pytest.raises(GrammarError, match="max_tokens of 64 or less"):

@@ -188,7 +188,7 @@ def check_random_grammars(seed, count, repeats):
 
 @pytest.mark.parametrize(("seed", "repeats", "parts"), [(0, 0.2, 600), (1, 0.2, 600), (2, 0.45, 600), (3, 0.45, 4)])
 def test_masks_equal_those_of_a_character_level_recogniser(monkeypatch, seed, repeats, parts):
-    monkeypatch.setattr(ambiguity, "slow_rule", lambda *_: None)  # so that the very ambiguous ones keep their machines
+    monkeypatch.setattr(ambiguity, "growth", lambda *_: ambiguity.Growth())  # so that all keep their machines
     monkeypatch.setattr(loops, "_LONGEST_WORD", 1)
     monkeypatch.setattr(loops, "_MOST_PARTS", parts)
     check_random_grammars(seed, 40, repeats)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,23 +21,32 @@ from mlx_engine.grammar.matcher import Matcher
 
 _CHARACTERS, _FIRST_LOOK = 350, 90
 _MOST_MARKS = 30  # of punctuation: a real reply has too few operators or brackets for their ambiguity to matter
-_MOST_SECONDS, _MOST_SECONDS_IN_ALL = 0.15, 0.5  # of CPU time
+_NOTABLE_SECONDS, _MOST_SECONDS, _MOST_SECONDS_IN_ALL = 0.015, 0.15, 0.5  # of CPU time
 _ASCII = np.frombuffer((string.ascii_letters + string.digits).encode(), np.uint8)
 _BEYOND_ASCII, _SPACE = np.arange(0x80, 0x100), ord(" ")
 
 
-def slow_rule(lark: Lark, starts: Mapping[str, str]) -> str | None:
+class Growth(NamedTuple):
+    """How the time for a text grows in a grammar's worst rule."""
+
+    rate: float = 0  # in seconds for the square of the length
+    slow_rule: str | None = None  # where that is past the limit
+
+
+def growth(lark: Lark, starts: Mapping[str, str]) -> Growth:
     """`starts` gives the Lark rules to try, each with the name of the user's rule that it is a part of."""
     choices = " | ".join(f'"{start}:" {start}' for start in starts)
     matcher = Matcher.of_bytes(replace(lark, text=f"{lark.as_rule('whole')}\nstart: {choices}"))
-    deadline = time.thread_time() + _MOST_SECONDS_IN_ALL
+    deadline, rate = time.thread_time() + _MOST_SECONDS_IN_ALL, 0.0
     for start, name in starts.items():
         seconds = _time_words(matcher.fork(), f"{start}:")
+        if sum(seconds) > _NOTABLE_SECONDS and _keeps_slowing(seconds, 1.2):
+            rate = max(rate, sum(seconds) / len(seconds) ** 2)
         if sum(seconds) > _MOST_SECONDS and _keeps_slowing(seconds, 2):
-            return name
+            return Growth(rate, name)
         if time.thread_time() > deadline:
             break
-    return None
+    return Growth(rate)
 
 
 def _time_words(walker: Matcher, prefix: str) -> list[float]:

@@ -18,10 +18,10 @@ _LARGEST_INLINED = 10_000
 _LARGEST_SEEN_THROUGH, _MOST_TAIL_CALLS = 100, 3
 
 
-def simplify(rules: Rules) -> dict[str, Node]:
+def simplify(rules: Rules, untangle: bool) -> dict[str, Node]:
     """The same language, with tail recursion as loops and regular rules written into their users."""
     _check(rules)
-    result = {name: _without_tail_calls(name, rules) for name in rules}
+    result = {name: _without_tail_calls(name, rules, untangle) for name in rules}
     regular: dict[str, Node] = {}
 
     @cache
@@ -100,22 +100,25 @@ def _names(body: Node) -> list[str]:
     return [node.value for node in nodes.walk([body]) if node.kind == "rule"]
 
 
-def _without_tail_calls(name: str, rules: Rules) -> Node:
-    """Rewrites R ::= A R | B as R ::= A* B. Then R ::= A (B R | C)*, which is ambiguous, as R ::= A (B A | C)*."""
+def _without_tail_calls(name: str, rules: Rules, untangle: bool) -> Node:
+    """Rewrites R ::= A R | B as R ::= A* B.
 
-    def split(node: Node, depth: int = 0) -> tuple[Node, Node]:
+    To `untangle`, it also finds such calls one rule down, and rewrites R ::= A (B R | C)* as R ::= A (B A | C)*.
+    """
+
+    def split(node: Node, sees_through: bool = untangle) -> tuple[Node, Node]:
         """What comes before a last call of the rule, and the ways with no such call."""
         if node is nodes.rule(name):
             return EMPTY, NOTHING
         if node.is_regular:
             return NOTHING, node
-        if node.kind == "rule" and depth == 0 and rules[node.value].size <= _LARGEST_SEEN_THROUGH:
-            again, last = split(rules[node.value], 1)
+        if node.kind == "rule" and sees_through and rules[node.value].size <= _LARGEST_SEEN_THROUGH:
+            again, last = split(rules[node.value], False)
         elif node.kind == "sequence":
-            again, last = (nodes.sequence((*node.items[:-1], half)) for half in split(node.items[-1], depth))
+            again, last = (nodes.sequence((*node.items[:-1], half)) for half in split(node.items[-1], sees_through))
         elif node.kind == "choice" or (node.kind == "repeat" and node.value == (0, 1)):
             items = node.items if node.kind == "choice" else (*node.items, EMPTY)
-            again, last = map(nodes.choice, zip(*(split(item, depth) for item in items), strict=True))
+            again, last = map(nodes.choice, zip(*(split(item, sees_through) for item in items), strict=True))
         else:
             again = NOTHING
         return (NOTHING, node) if again is NOTHING else (again, last)
@@ -124,7 +127,7 @@ def _without_tail_calls(name: str, rules: Rules) -> Node:
     body = nodes.sequence((nodes.repeat(again, 0, None), last))
     *head, loop = body.items if body.kind == "sequence" and body.items else (body,)
     for _ in range(_MOST_TAIL_CALLS):
-        if loop.kind == "repeat" and loop.value == (0, None):
+        if untangle and loop.kind == "repeat" and loop.value == (0, None):
             again, last = split(loop.items[0])
             loop = nodes.repeat(nodes.choice([last, nodes.sequence([again, *head])]), 0, None)
     return nodes.sequence([*head, loop])

@@ -12,14 +12,21 @@ from mlx_engine.grammar.lark import NO_FORCING, Lark, TokenReference, contested
 
 
 def translate(rules: Rules) -> Lark:
-    lexing = Lexing(simplify(rules))
+    tries = [_tried(rules, untangle=True)]
+    # Where a rule still starts at every character, untangling its parts can multiply the cost.
+    if tries[0][1].rate:
+        tries.append(_tried(rules, untangle=False))
+    lark, growth = min(tries, key=lambda each: (bool(each[1].slow_rule), each[1].rate))
+    return replace(lark, slow_rule=growth.slow_rule)
+
+
+def _tried(rules: Rules, untangle: bool) -> tuple[Lark, ambiguity.Growth]:
+    lexing = Lexing(simplify(rules, untangle))
     names = {node: f"r{index}" for index, node in enumerate(nodes.walk([ROOT], lexing.children))}
     if lexing.is_terminal(*lexing.children(ROOT)):
-        return _written(lexing, names)
-    lark = _written(lexing, names, Machines(lexing, names))
-    slow_rule = ambiguity.slow_rule(lark, {names[node]: rule for node, rule in _rules_and_loops(names, lexing)})
-    # Where a rule still starts at every character, a machine within it only multiplies the cost.
-    return replace(_written(lexing, names), slow_rule=slow_rule) if slow_rule else lark
+        return _written(lexing, names), ambiguity.Growth()
+    lark = _written(lexing, names, Machines(lexing, names) if untangle else None)
+    return lark, ambiguity.growth(lark, {names[node]: rule for node, rule in _rules_and_loops(names, lexing)})
 
 
 def _written(lexing: Lexing, rule_names: Mapping[Node, str], machines: Machines | None = None) -> Lark:
