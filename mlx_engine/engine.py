@@ -17,7 +17,7 @@ from mlx_engine.chat.turn import ReplyForm
 from mlx_engine.distributed.link import Link
 from mlx_engine.errors import InvalidRequestError, ModelLoadError, VocabularyMismatchError
 from mlx_engine.grammar.grammar import Grammar, Schema
-from mlx_engine.grammar.matcher import TokenTable
+from mlx_engine.grammar.tokens import TokenTable
 from mlx_engine.hub import ModelFiles
 from mlx_engine.intake import Intake, ModelInfo
 from mlx_engine.model.adapter_files import AdapterFile
@@ -187,9 +187,8 @@ class Engine:
 
     def _generate(self, prompt: Prompt, options: Options, adapter: Adapter | None, form: ReplyForm) -> Response:
         request = self._intake.request(prompt, options, adapter)
-        if form.answer:
-            form.answer.check_length(request.max_length - len(prompt.ids))
-        matcher = form.grammar.compile(self._token_table) if form.grammar else None
+        if matcher := form.grammar.compile(self._token_table) if form.grammar else None:
+            matcher.check_length(request.max_length - len(prompt.ids))
         return self._submit(Generation(request, self.tokenizer, self.model.eos_ids, form, matcher), form.answer)
 
     def _submit(self, job: Job, answer: Grammar | None = None) -> Response:

@@ -12,7 +12,8 @@ from mlx_engine.bench.single import rates
 from mlx_engine.chat.tokenizer import Tokenizer
 from mlx_engine.errors import ModelLoadError
 from mlx_engine.grammar.grammar import Grammar
-from mlx_engine.grammar.matcher import Matcher, TokenTable
+from mlx_engine.grammar.matcher import Matcher
+from mlx_engine.grammar.tokens import TokenTable
 
 
 def masks(arena: Arena) -> Iterator[Result]:
@@ -25,7 +26,8 @@ def masks(arena: Arena) -> Iterator[Result]:
     documents = [json.dumps(dict(zip(PERSON["required"], row, strict=True)), ensure_ascii=False) for row in PEOPLE]
     replies = [tokenizer.encode_exactly(document) for document in documents]
     for name, grammar in (("JSON grammar", Grammar.gbnf(JSON_GBNF)), ("schema", Grammar.json_schema(PERSON))):
-        runs = [_mask_times(grammar.compile(table), replies) for _ in range(arena.repeats)]
+        # A new grammar for each run, since one that has been used has its masks ready.
+        runs = [_mask_times(Grammar(grammar.source).compile(table), replies) for _ in range(arena.repeats)]
         label = f"mask at {len(tokenizer):,} tokens, {name}"
         yield Result(f"{label}, median", "ms", [statistics.median(run) for run in runs], at_most=0.2)
         p99 = [statistics.quantiles(run, n=100, method="inclusive")[98] for run in runs]

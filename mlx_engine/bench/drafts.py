@@ -18,7 +18,8 @@ from mlx_engine.bench.single import LEVEL, race, rates
 from mlx_engine.bench.tasks import EDITS, EXTRACTIONS
 from mlx_engine.engine import load
 from mlx_engine.grammar.grammar import Grammar
-from mlx_engine.grammar.matcher import Matcher, TokenTable
+from mlx_engine.grammar.matcher import Matcher
+from mlx_engine.grammar.tokens import TokenTable
 
 _CPU_PAIR = ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct")
 _GPU_PAIR = ("mlx-community/Llama-3.2-3B-Instruct-4bit", "mlx-community/Llama-3.2-1B-Instruct-4bit")

@@ -8,8 +8,9 @@ from mlx_engine.chat.formats.harmony import Harmony
 from mlx_engine.chat.prompt import Reasoning
 from mlx_engine.chat.tools import Toolbox, naming
 from mlx_engine.errors import InvalidRequestError
+from mlx_engine.grammar.gbnf.source import Gbnf
 from mlx_engine.grammar.grammar import Grammar
-from mlx_engine.grammar.lark import NO_FORCING, TEXT, Lark, TokenReference, literal
+from mlx_engine.grammar.lark import NO_FORCING, TEXT, Lark, literal, token_rule
 
 
 @lru_cache(maxsize=32)
@@ -25,24 +26,26 @@ class GrammarWriter:
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
         self._lines: list[str] = []
-        self._tokens: dict[str, TokenReference] = {}
+        self._tokens: dict[str, str] = {}  # the rule of each
+        self._text_ends: dict[str, str] = {}  # of each rule that takes text up to a string
         self._arguments: dict[str, str] = {}
         self._reserved: list[str] = []
 
     def write(self, toolbox: Toolbox, answer: Grammar | None, reasoning: Reasoning) -> Grammar:
         if not all(tool.schema.may_force for tool in toolbox.callable):
             self._lines.append(NO_FORCING)
-        if answer:
-            self._lines.append(answer.source.as_rule("answer"))
-            self._tokens |= {str(token): token for token in answer.source.tokens}
         calling, has_answer = self._dialect.calling, answer is not None
         if isinstance(calling, Harmony):
-            self.rule("start", calling.reply(self, toolbox, has_answer, may_think=reasoning != "off"))
+            start = calling.reply(self, toolbox, has_answer, may_think=reasoning != "off")
         else:
             thought = self._thought(reasoning) if reasoning in ("optional", "begun") else ""
             body = calling.answer_or_calls(self, toolbox, has_answer) if toolbox.callable else "answer"
-            self.rule("start", f"{thought} ({body})")
-        return Grammar(Lark("\n".join(self._lines), tuple(self._tokens.values())))
+            start = f"{thought} ({body})"
+        source = answer.source if answer else None
+        if isinstance(source, Gbnf):  # with no tools, the start is GBNF too, but for its free text
+            return Grammar(source.within(start.replace(TEXT, ".*"), "answer", self._tokens, self._text_ends))
+        lines = [*self._lines, *([source.as_rule("answer")] if source else []), f"start: {start}"]
+        return Grammar(Lark("\n".join(lines), tuple(self._tokens)))
 
     def rule(self, name: str, body: str) -> str:
         self._lines.append(f"{name}: {body}")
@@ -68,6 +71,7 @@ class GrammarWriter:
     def text_up_to(self, marker: str, name: str, text: str) -> str:
         if self.is_token(marker):
             return f"{text} {self.marker(marker)}"
+        self._text_ends[name] = marker
         self.rule(f"{name}[lazy]", f"{text} {literal(marker)}")
         return name
 
@@ -78,7 +82,7 @@ class GrammarWriter:
         """A control token or, where the vocabulary has none of that name, text."""
         if not self.is_token(marker):
             return literal(marker) if marker else ""
-        return self._tokens.setdefault(marker, TokenReference(f"marker{len(self._tokens)}", marker, False, False)).rule
+        return self._tokens.setdefault(marker, token_rule(len(self._tokens)))
 
     def _thought(self, reasoning: Reasoning) -> str:
         thinking = self._dialect.thinking

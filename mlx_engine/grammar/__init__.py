@@ -1,1 +1,1 @@
-"""Constraints on a reply: GBNF, JSON Schema, regexes and choices, on llguidance. No MLX."""
+"""Constraints on a reply: GBNF, JSON Schema, regexes and choices. No MLX."""

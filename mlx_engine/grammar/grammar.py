@@ -8,23 +8,27 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
 
 from llguidance import regex_to_lark
 
-from mlx_engine.errors import BrokenSchemaError, GrammarError, SlowGrammarError, one_line
+from mlx_engine.errors import BrokenSchemaError, GrammarError, one_line
 from mlx_engine.grammar import lark
+from mlx_engine.grammar.expansion import regex_excess
 from mlx_engine.grammar.gbnf import nodes, parser
-from mlx_engine.grammar.gbnf.translation import translate
-from mlx_engine.grammar.matcher import Matcher, TokenTable
+from mlx_engine.grammar.gbnf.matcher import GbnfMatcher
+from mlx_engine.grammar.gbnf.source import Gbnf
+from mlx_engine.grammar.gbnf.translation import as_terminal, translate
+from mlx_engine.grammar.lark_matcher import LarkMatcher
+from mlx_engine.grammar.matcher import Matcher
+from mlx_engine.grammar.tokens import TokenTable
 
 if TYPE_CHECKING:
     from mlx_engine.grammar.schema.schema import JsonSchema
 
 MAX_CHARACTERS = 500_000
-_MOST_SLOW_TOKENS = 64
 
 Schema = type | Mapping[str, Any] | bool
 
@@ -32,13 +36,12 @@ Schema = type | Mapping[str, Any] | bool
 class Grammar:
     """A constraint on a whole reply. Make one with a class method; share it between requests and threads."""
 
-    def __init__(self, source: lark.Lark, schema: "JsonSchema | None" = None, model: Any = None) -> None:
+    def __init__(self, source: lark.Lark | Gbnf, schema: "JsonSchema | None" = None, model: Any = None) -> None:
         self.source = source
         self.schema, self._model = schema, model
         self._compiled: weakref.WeakKeyDictionary[TokenTable, Matcher] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
-        self._names, self._by_bytes = source.token_names, Matcher.of_bytes(source)
-        if not self._by_bytes.is_satisfied:
+        if isinstance(source, lark.Lark) and not self._by_bytes.is_satisfied:
             try:
                 self._by_bytes.fork().mask()
             except GrammarError as error:
@@ -65,7 +68,9 @@ class Grammar:
     @classmethod
     def regex(cls, pattern: str) -> Self:
         """From a regular expression that the whole reply must match. `\\d` is ASCII."""
-        converted = regex_to_lark(_checked_text("regex", pattern), "d")
+        if excess := regex_excess(_checked_text("regex", pattern)):
+            raise GrammarError(f"The regex {excess}")
+        converted = regex_to_lark(pattern, "d")
         if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
             raise GrammarError("The regex ends in a lone backslash. Double it.")
         return cls(lark.Lark(lark.NO_FORCING + (f"\nstart: /{converted}/" if pattern else '\nstart: ""')))
@@ -77,7 +82,7 @@ class Grammar:
         if not options or not all(isinstance(option, str) for option in options):
             raise GrammarError(f"A choice needs a list of one or more strings, not {reprlib.repr(strings)}.")
         _checked_text("choice", "".join(options))
-        return cls(translate({"root": nodes.choice(nodes.literal(map(ord, option)) for option in options)}))
+        return cls(as_terminal(nodes.choice(nodes.literal(map(ord, option)) for option in options)))
 
     def matches(self, text: str) -> bool:
         """Whether `text` is a complete reply. Needs no model."""
@@ -97,12 +102,12 @@ class Grammar:
         """`first_mismatch`, but a failed check of the whole is raised, with its reason. So is taking over `seconds`."""
         if not isinstance(text, str):
             raise GrammarError(f"Only text can match a grammar, not {reprlib.repr(text)}.")
-        if any(isinstance(token.id_or_name, int) for token in self.source.tokens):
+        if any(isinstance(token, int) for token in self.source.tokens):
             raise GrammarError("Token ids mean nothing without a model, so text cannot be checked against them.")
-        pattern = "|".join(map(re.escape, self._names)) or "(?!)"
+        pattern = "|".join(re.escape(str(name)) for name in self.source.tokens) or "(?!)"
         matcher, offset, deadline = self._by_bytes.fork(), 0, time.thread_time() + seconds
         for index, piece in enumerate(re.split(f"({pattern})", text)):
-            if not (index % 2 and matcher.accept_prefix([256 + self._names.index(piece)])):
+            if not (index % 2 and matcher.accept_prefix([256 + self.source.tokens.index(piece)])):
                 data = piece.encode(errors="surrogatepass")
                 if (taken := matcher.accept_prefix(list(data), deadline)) < len(data):
                     return offset + len(data[:taken].decode(errors="ignore"))
@@ -124,24 +129,24 @@ class Grammar:
         except (ValueError, RecursionError) as error:
             raise GrammarError(f"The reply fits the schema but could not be parsed: {one_line(error)}") from error
 
-    def check_length(self, tokens: int) -> None:
-        """Refuses a reply that could grow so long that its masks would pass their time limit."""
-        if self.source.slow_rule and tokens > _MOST_SLOW_TOKENS:
-            raise SlowGrammarError.since(
-                f"Words match the rule {self.source.slow_rule} in so many ways that each token is slower than the "
-                f"last, so the grammar works only with a max_tokens of {_MOST_SLOW_TOKENS} or less"
-            )
-
     def compile(self, table: TokenTable) -> Matcher:
-        """A matcher to `fork` for each reply. It is built without the GIL, so replies in flight go on."""
+        """A matcher to `fork` for each reply. Replies in flight go on while it is built."""
         with self._lock:
             if table not in self._compiled:
-                matcher = Matcher(self.source, table)
-                if lark.DETOUR in self.source.text:
-                    matcher.plain = Matcher(self.source.without_detours(), table)
-                matcher.mask()  # here, so that the worker finds every reply's first mask ready
+                matcher = self._matcher(table)
+                matcher.prepare()
                 self._compiled[table] = matcher
             return self._compiled[table]
+
+    @cached_property
+    def _by_bytes(self) -> Matcher:
+        """With no model, each token that is named stands for its own spelling."""
+        return self._matcher(TokenTable.of_bytes(self.source.tokens))
+
+    def _matcher(self, table: TokenTable) -> Matcher:
+        return (
+            LarkMatcher(self.source, table) if isinstance(self.source, lark.Lark) else GbnfMatcher(self.source, table)
+        )
 
 
 @lru_cache(maxsize=32)  # `schema=Person` on each of many requests compiles once

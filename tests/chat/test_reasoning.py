@@ -21,6 +21,23 @@ def test_reasoning_is_kept_apart_and_a_constraint_binds_only_the_answer(ask, fam
     assert ask(family, thought, thinking=False, grammar=Grammar.choice(["a"])).reasoning == ""
 
 
+@pytest.mark.parametrize(
+    ("family", "template", "thought"),
+    [
+        ("qwen", None, "<think>\n{}\n</think>\n\n"),
+        ("gemma", None, "<|channel>thought\n{}<channel|>"),
+        ("ministral", SILENT + "{# [THINK] #}", "[THINK]{}[/THINK]"),
+        ("harmony", None, "<|channel|>analysis<|message|>{}<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("plain", OPENING, "{}</think>\n\n"),
+    ],
+)
+def test_a_recursive_grammar_binds_only_the_answer_too(ask, family, template, thought):
+    grammar, reasoning = Grammar.gbnf('root ::= "(" answer ")"\nanswer ::= root | "7"'), "( </think <"
+    options = {"grammar": grammar, "thinking": None if template else True}
+    response = ask(family, thought.format(reasoning) + "((7]", template, **options)
+    assert (response.reasoning, response.text) == (reasoning, "((7))")
+
+
 def test_a_prompt_may_open_the_reasoning(ask):
     response = ask("qwen", "Hm.\n</think>\n\nYes", OPENING)
     assert (response.reasoning, response.text) == ("Hm.", "Yes")

@@ -1,89 +1,112 @@
-import itertools
-from types import SimpleNamespace
+import json
+import random
+import string
 
+import numpy as np
 import pytest
-from llguidance import LLParserLimits
 
 from mlx_engine import Grammar, GrammarError
-from mlx_engine.grammar import matcher
-from mlx_engine.grammar.gbnf import ambiguity
+from mlx_engine.grammar.gbnf import memo
+from mlx_engine.grammar.tokens import TokenTable
 
-WORDS = "the cat sat on the mat " * 100
+WORDS = "the cat sat on the mat if nothing else was different " * 20
 ITEM = '\nitem ::= [a-z ]+ | "(" root ")"'
+STATEMENTS = """root ::= stmt+
+stmt ::= (name "=")? expr ";"? | "if" expr stmt ("else" stmt)?
+expr ::= term (op? term)*
+term ::= name | "(" expr ")" | name "(" expr ")"
+name ::= [a-zA-Z ,.]+
+op ::= [-+*/]"""
+TANGLE = 'x ::= [a-z ] x* " " | [a-m]+ y? x\ny ::= x [a-z ]* x'
+
+
+@pytest.fixture(scope="module")
+def table():
+    words = [*string.printable, *sorted({f" {word}" for word in WORDS.split()}), "((", "))", ");"]
+    return TokenTable([word.encode() for word in [*words, "<eos>"]], [], [len(words)], lambda _: [], {}.get)
+
+
+def follow(grammar, table, text):
+    """The steps that each character takes, with its mask."""
+    start = grammar.compile(table)
+    start.check_length(10_000)
+    matcher, steps = start.fork(), [start._machine.steps]
+    for token in (table.bytes.index(char.encode()) for char in text):
+        assert matcher.mask()[token]
+        matcher.accept(token)
+        steps.append(start._machine.steps)
+    assert matcher.is_satisfied
+    return np.diff(steps)
 
 
 @pytest.mark.parametrize(
     "source",
     [
+        STATEMENTS,
         "root ::= item*" + ITEM,
-        "root ::= item+" + ITEM,
         "root ::= item{2,}" + ITEM,
         "root ::= item{1,12}" + ITEM,
-        "root ::= (item item?)*" + ITEM,
         'root ::= (" "* item " "*)*' + ITEM,
-        'root ::= (text* group*)*\ntext ::= [^()]+\ngroup ::= "(" root ")"',
-        'root ::= part*\npart ::= [a-z ]+ part? | "(" root ")"',
-        'root ::= [a-z ]+ [a-z ]* [a-z ]* ("(" root ")")?',
-        'root ::= (([a-z ]+ ","?)+ | [a-z ]+ "(" root ")")*',
-        'root ::= part*\npart ::= [a-z ]{1,500} | "(" root ")"',
-        'root ::= item rest\nrest ::= root | ""' + ITEM,
         'root ::= item (" "? root)*' + ITEM,
-        'root ::= ([a-z ] | "(" root ")") root root | ""',
+        'root ::= (text* group*)*\ntext ::= [^()]+\ngroup ::= "(" root ")"',
+        'root ::= part*\npart ::= [a-z ]{1,500} | "(" root ")"',
+        'root ::= ((item{1,20}){1,20} "."?){1,20}\nitem ::= [^()]{1,20} | "(" root ")"',
+        'root ::= (([a-z]{1,12} " "?){1,30} "."?){1,30}',
+        'root ::= . root root | ""',
+        "root ::= . root root | .",
+        'root ::= . root . | ""',
     ],
+    ids=range(13),
 )
-def test_loops_within_loops_cost_no_more_as_the_text_grows(monkeypatch, source):
-    monkeypatch.setattr(matcher, "_limits", lambda _: LLParserLimits(max_items_in_row=500))
-    grammar = Grammar.gbnf(source)
-    grammar.check_length(10_000)
-    assert grammar.matches(f"{WORDS}({WORDS})")
-    assert not grammar.matches(f"{WORDS}({WORDS}")
+def test_an_ambiguous_grammar_costs_little_however_long_the_text(table, source):
+    grammar, text = Grammar.gbnf(source), WORDS + "x" * source.endswith("| .")
+    assert follow(grammar, table, text)[-300:].mean() < 400
+    assert grammar.matches(text)
 
 
-@pytest.mark.parametrize(
-    ("source", "rule"),
-    [
-        ("root ::= . root root | .", "root"),
-        ("root ::= [一-龥] root root | [一-龥]", "root"),
-        ('root ::= .* "</think>" ("no" | "{" tree "}")\ntree ::= [a-z] tree tree | [a-z]', "tree"),
-        ("root ::= <think> tree </think>\ntree ::= [0-9] tree tree | [0-9]", "tree"),
-    ],
-)
-def test_a_rule_that_gets_slower_without_end_is_named(source, rule):
-    with pytest.raises(GrammarError, match=f"Words match the rule {rule} in so many ways"):
-        Grammar.gbnf(source).check_length(65)
+def test_a_list_of_names_costs_no_more_for_a_character_than_a_few_do(table):
+    rng = random.Random(0)
+    names = ["".join(rng.choices(string.ascii_lowercase, k=8)) for _ in range(5000)]
+    grammar = Grammar.gbnf(f'root ::= "(" root ")" | {" | ".join(f"{json.dumps(name)} [.!]" for name in names)}')
+    assert follow(grammar, table, f"(({names[7]}!))").max() < 3000
+    assert not grammar.matches(f"{names[7][:4]}{names[8][4:]}!")
 
 
-def test_a_grammar_that_is_fast_as_written_is_not_refused_for_its_rewriting():
-    grammar = Grammar.gbnf(
-        'root ::= "," y* | [a-z]+ y | ""\nx ::= "(" root ")" [a-z ]+\ny ::= [a-z] x? root | [a-z]* " " | ""'
-    )
-    assert (grammar.source.slow_rule, grammar.matches(",a cat ")) == (None, True)
+def test_a_long_count_reuses_one_mask_until_it_nears_its_end(table):
+    grammar = Grammar.gbnf('root ::= [a-z ]{0,600} "!"')
+    matcher, token = grammar.compile(table).fork(), table.bytes.index(b" different")
+    computed, allowed = matcher._packed_mask.cache_info().misses, []
+    for _ in range(600):
+        allowed.append(matcher.mask()[token])
+        matcher.accept(table.bytes.index(b"a"))
+    assert allowed == [True] * 591 + [False] * 9
+    assert matcher._packed_mask.cache_info().misses - computed < 12
 
 
-def test_it_is_refused_at_once_unless_the_reply_is_short(engine):
-    grammar = Grammar.gbnf('root ::= "a" root root | "a"')
-    with pytest.raises(GrammarError, match="max_tokens of 64 or less"):
+@pytest.mark.parametrize("root", ["x", '.* "</think>" ("no" | "{" x "}")'])
+def test_one_that_would_become_too_slow_is_refused_at_once_unless_the_reply_is_short(engine, root):
+    grammar = Grammar.gbnf(f"root ::= {root}\n{TANGLE}")
+    with pytest.raises(GrammarError, match=r"too slow for a max_tokens over \d+"):
         engine.chat("Hi", grammar=grammar)
-    assert set(engine.chat("Hi", grammar=grammar, max_tokens=64).text) == {"a"}
+    assert engine.chat("Hi", grammar=grammar, max_tokens=8).token_ids
 
 
-@pytest.mark.parametrize(
-    ("source", "text"),
-    [
-        ('root ::= term ([-+*/] root)*\nterm ::= [a-z] | "(" root ")"', "a+b*(c-d)/e"),
-        ('root ::= term ([-+^]? root)*\nterm ::= [a-z0-9] | "(" root ")"', "2x^2+3xy-4(y+1)"),
-        ('root ::= "<b>" (.+ | root)* "</b>"', "<b>a<b>b</b></b>"),
-        ('root ::= . root . | ""', "abba"),
-        ('root ::= " " root root | "x" | ""', "  x"),
-    ],
-)
-def test_ambiguity_that_words_do_not_meet_is_no_reason_to_refuse(source, text):
-    grammar = Grammar.gbnf(source)
-    assert (grammar.source.slow_rule, grammar.matches(text)) == (None, True)
+def test_one_that_is_too_slow_from_the_start_is_always_refused(engine):
+    with pytest.raises(GrammarError, match=r"too slow\. Make"):
+        engine.chat("Hi", grammar=Grammar.gbnf("root ::= " + '"a"? "b"? ' * 1000), max_tokens=1)
 
 
-@pytest.mark.parametrize("cheap", [0, 10, 60])
-def test_nor_is_a_pace_that_is_slow_but_even(monkeypatch, cheap):
-    clock = itertools.accumulate(itertools.chain([1e-5] * cheap, itertools.repeat(0.01)))
-    monkeypatch.setattr(ambiguity, "time", SimpleNamespace(thread_time=lambda: next(clock)))
-    assert Grammar.gbnf('root ::= ([a-z] | "(" root ")")*').source.slow_rule is None
+def test_a_text_that_passes_the_limit_on_steps_fails_alone(monkeypatch):
+    monkeypatch.setattr(memo, "MOST_STEPS", 20_000)
+    grammar = Grammar.gbnf(f"root ::= x\n{TANGLE}")
+    with pytest.raises(GrammarError, match="limit of 20,000 steps"):
+        grammar.matches(WORDS)
+    assert grammar.matches("a ")
+
+
+def test_forgetting_bounds_the_memory_and_changes_no_answer(monkeypatch):
+    monkeypatch.setattr(memo, "_STEPS_REMEMBERED", 500)
+    grammar = Grammar.gbnf('root ::= [ab] root [ab] | "(" root ")" | ""')
+    texts = ["ab" * 50, "ab" * 50 + "a", "(" * 20_000 + "ab" + ")" * 20_000, "(" * 20_000 + "ab" + ")" * 19_999]
+    assert [grammar.matches(text) for text in texts] == [True, False, True, False]
+    assert len(grammar._by_bytes._machine._results) < 1000

@@ -14,8 +14,9 @@ from pydantic import BaseModel, Field
 import mlx_engine
 from mlx_engine import Grammar, GrammarError, InvalidRequestError
 from mlx_engine.grammar import grammar as grammar_module
-from mlx_engine.grammar import helper, matcher
-from mlx_engine.grammar.matcher import Matcher, TokenTable
+from mlx_engine.grammar import helper, lark_matcher
+from mlx_engine.grammar.matcher import Matcher
+from mlx_engine.grammar.tokens import TokenTable
 from tests import tiny
 
 PROMPT = tiny.random_ids(5)
@@ -127,18 +128,21 @@ def test_masks_that_stay_over_their_time_limit_end_only_their_own_reply(engine, 
         assert (set(slow.text), len(slow.token_ids)) == ({"a"}, 40)
 
 
-def test_a_reply_waits_for_a_busy_fork_of_its_grammar_without_stopping_others(engine, monkeypatch):
-    grammar = Grammar.regex("(12){20}")
+@pytest.mark.parametrize(
+    ("grammar", "shared"),
+    [(Grammar.regex("(12){20}"), "_lexer"), (Grammar.gbnf('root ::= "12"{20} <|turn|>?'), "_machine")],
+)
+def test_a_reply_waits_for_a_busy_fork_of_its_grammar_without_stopping_others(engine, monkeypatch, grammar, shared):
     monkeypatch.setattr(helper, "PATIENCE_SECONDS", 0.001)
-    with grammar.compile(engine._token_table)._lexer.lock:  # as a fork holds it for a slow mask
-        waiting = engine.complete(PROMPT, grammar=grammar)
+    with getattr(grammar.compile(engine._token_table), shared).lock:  # as a fork holds it for a slow mask
+        waiting = engine.complete(PROMPT, grammar=grammar, logit_bias={1: 100})
         assert len(engine.complete(PROMPT, max_tokens=20, logit_bias=tiny.NO_EOS).token_ids) == 20
         assert not waiting.done
     assert waiting.text == "12" * 20
 
 
 def test_a_grammar_that_ran_out_of_lexer_states_serves_later_replies(engine, monkeypatch):
-    monkeypatch.setattr(matcher, "_limits", lambda lark: LLParserLimits(max_lexer_states=2000))
+    monkeypatch.setattr(lark_matcher, "_LIMITS", LLParserLimits(max_lexer_states=2000))
     grammar, rng = Grammar.regex("[01]*1[01]{20}"), random.Random(0)
     with pytest.raises(GrammarError, match="too many lexer states"):
         grammar.matches("".join(rng.choices("01", k=5000)))
@@ -158,7 +162,7 @@ def test_token_references_name_control_and_ordinary_tokens(engine):
 
 @pytest.mark.parametrize(
     ("source", "reason"),
-    [("<nope>", "not a token"), ("<[320]>", "not a token"), ("<eos>", "ends a reply"), ('<[40]> | "a"', "exactly")],
+    [("<nope>", "not a token"), ("<[320]>", "not a token"), ("<eos>", "ends a reply")],
 )
 def test_a_token_that_cannot_be_honoured_is_refused_before_queueing(engine, source, reason):
     with pytest.raises(GrammarError, match=reason):
@@ -180,7 +184,7 @@ def test_an_empty_mask_fails_its_request_alone(folder, grammar):
 def test_a_reused_grammar_or_schema_compiles_once(engine, monkeypatch):
     constraints = [{"grammar": Grammar.choice(["x"])}, {"schema": Point}, {"schema": SCHEMA}]
     first = [engine.complete(PROMPT, **constraint).text for constraint in constraints]
-    monkeypatch.setattr(grammar_module, "Matcher", None)
+    monkeypatch.setattr(grammar_module, "LarkMatcher", None)
     assert [engine.complete(PROMPT, **constraint).text for constraint in constraints] == first
 
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlx_engine import Grammar, GrammarError
-from mlx_engine.grammar.gbnf import ambiguity, loops
-from mlx_engine.grammar.matcher import TokenTable
+from mlx_engine.grammar.gbnf import translation
+from mlx_engine.grammar.tokens import TokenTable
 
 # grammar, accepted, rejected
 TABLE = [
@@ -29,6 +29,8 @@ TABLE = [
     ('root ::= ("a"{0,1000}){0,100} "b"+?', ["a" * 3000, "abb"], ["ba"]),
     ('root ::= "a"\nroot ::= "b"', ["b"], ["a"]),
     ('root ::= <think> (!</think>)* </think> "ok"', ["<think>a\n</think>ok"], ["<think></think></think>ok"]),
+    ('root ::= <x> "a" | "<x>b" | !<x> "c"', ["<x>a", "<x>b", "zc"], ["<x>c", "za"]),
+    ('root ::= x{0,1000} "."\nx ::= "a"{0,1000} "b"', ["ab" * 1000 + "."], ["ab" * 1001 + ".", "a" * 1001 + "b."]),
 ]
 
 
@@ -50,13 +52,9 @@ def test_a_grammar_accepts_and_rejects(source, accepted, rejected):
         ('root ::= "a" | loop\nloop ::= "b" loop', "loop can never finish"),
         (r"root ::= [^\x00-\U0010FFFF]", "can never finish"),
         ('root ::= "a"? root "b" | "c"', "left-recursive"),
-        ('root ::= (!<x> | "a")', "cannot be enforced exactly"),
-        ("root ::= (!<x>)* <y>", "cannot be enforced exactly"),
-        ("root ::= [a-z]+ !<x>", "cannot be enforced exactly"),
         ("root ::= " + "(" * 20_000 + '"a"' + ")" * 20_000, "limit of 100"),
         ('root ::= "a"' + "{2,}" * 20_000, "limit of 100"),
         ('root ::= (("a"{0,1000}){0,1000}){0,1000}', "limit of 100,000"),
-        ('root ::= x{0,1000}\nx ::= "a"{0,1000}', "limit of 100,000"),
         ('root ::= "' + "a" * 500_000 + '"', "limit of 500,000"),
     ],
     ids=lambda value: value[:24],
@@ -115,7 +113,7 @@ def random_expression(rng, depth, repeats):
     if roll < 1 - repeats:
         items = tuple(random_expression(rng, depth - 1, repeats) for _ in range(rng.randint(2, 3)))
         return (rng.choice(["all", "any"]), items)
-    counts = rng.choice([(0, 1), (0, ""), (1, ""), (2, ""), (2, 3), (0, 2), (1, 3)])
+    counts = rng.choice([(0, 1), (0, ""), (1, ""), (2, ""), (2, 3), (0, 2), (1, 3), (1, 6)])
     return ("repeat", (random_expression(rng, depth - 1, repeats), *counts))
 
 
@@ -186,12 +184,49 @@ def check_random_grammars(seed, count, repeats):
                 text += words[token]
 
 
-@pytest.mark.parametrize(("seed", "repeats", "parts"), [(0, 0.2, 600), (1, 0.2, 600), (2, 0.45, 600), (3, 0.45, 4)])
-def test_masks_equal_those_of_a_character_level_recogniser(monkeypatch, seed, repeats, parts):
-    monkeypatch.setattr(ambiguity, "growth", lambda *_: ambiguity.Growth())  # so that all keep their machines
-    monkeypatch.setattr(loops, "_LONGEST_WORD", 1)
-    monkeypatch.setattr(loops, "_MOST_PARTS", parts)
+@pytest.mark.parametrize(("seed", "repeats", "lexed"), [(0, 0.2, 500), (1, 0.45, 500), (2, 0.2, 0), (3, 0.45, 0)])
+def test_masks_equal_those_of_a_character_level_recogniser(monkeypatch, seed, repeats, lexed):
+    monkeypatch.setattr(translation, "_LARGEST_LEXED", lexed)  # at 0, none is left to llguidance
     check_random_grammars(seed, 40, repeats)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_class_allows_exactly_the_bytes_that_start_its_characters(seed):
+    rng, edges = random.Random(seed), [0x7F, 0x7FF, 0xFFF, 0xD7FF, 0xDFFF, 0xFFFF, 0x1D800, 0x3FFFF, 0x10FF00]
+    points = sorted({edge + rng.choice([-64, -1, 0, 1, 2, 63]) for edge in edges * 2} - {*range(0xD800, 0xE000)})
+    ranges = list(zip(points[::2], points[1::2], strict=False))
+    members = "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in ranges)
+    inside = (code for low, high in ranges for code in range(low, high + 1) if not 0xD800 <= code < 0xE000)
+    starts = {data[:length] for data in map(str.encode, map(chr, inside)) for length in range(1, 5)}
+    near = [chr(point + step).encode(errors="surrogatepass") for point in points + edges for step in range(-2, 3)]
+    near += [b"\xc0\x80", b"\xe0\x80", b"\xf4\x90"]  # too long a spelling, or past the last code point
+    tokens = sorted({data[:length] for data in near for length in range(1, 5)})
+    table = TokenTable(tokens, [], [], lambda _: [], {}.get)
+    mask = Grammar.gbnf(f'root ::= [{members}] root | "\\x00"').compile(table).mask()
+    assert mask.tolist() == [token in starts for token in tokens]
+
+
+@pytest.mark.parametrize(
+    ("source", "taken", "allowed"),
+    [
+        ('<[0]> "b" | "a" "c"', "a", "b c"),
+        ('<[2]> "c" | "a" "b" "a"', "ab", "a c"),
+        ('<[2]> "c" | "a" "b" "a"', "a b", "a"),
+        ('(!<x>)* <y> "a"', "", "a b ab c <y>"),
+        ('(!<x>)* <y> "a"', "<y> a", "a b ab c <y> <eos>"),
+        ("[a-b]+ !<[3]>", "a", "a b ab <x> <y>"),
+        ("[a-b]+ !<[3]>", "a <x>", "<eos>"),
+        ('.* <x> "c"', "", "a b ab c <x>"),
+    ],
+)
+def test_tokens_and_characters_may_compete(source, taken, allowed):
+    words = ["a", "b", "ab", "c", "<x>", "<y>", "<eos>", ""]
+    table = TokenTable([word.encode() for word in words], [4, 5], [6], lambda _: [], words.index)
+    matcher = Grammar.gbnf(f"root ::= {source}").compile(table).fork()
+    for word in taken.split():
+        matcher.accept(words.index(word))
+    assert [word for word, is_in in zip(words, matcher.mask(), strict=True) if is_in] == allowed.split()
+    assert [matcher.count_allowed([token]) for token in range(6)] == matcher.mask()[:6].tolist()
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import pytest
 
 import mlx_engine
 from mlx_engine import Grammar
-from mlx_engine.grammar.matcher import TokenTable
+from mlx_engine.grammar.tokens import TokenTable
 from tests import scripted, tiny
 from tests.scripted import calls, spell_call, tool
 

@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field
 from mlx_engine import Grammar, GrammarError, Tokenizer
 from mlx_engine.chat.reply_grammar import reply_grammar
 from mlx_engine.chat.tools import Toolbox
-from mlx_engine.grammar.matcher import TokenTable
+from mlx_engine.grammar.tokens import TokenTable
 from tests.scripted import spell_call
 
 

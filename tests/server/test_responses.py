@@ -168,6 +168,13 @@ def test_a_custom_tools_ambiguous_grammar_is_checked_off_the_event_loop_and_not_
     assert call(server, "/v1/responses", request).status == 400
 
 
+def test_a_custom_tools_grammar_that_expands_without_bound_is_refused(server):
+    lines = ["start: T0", *(f"T{n}: T{n + 1} T{n + 1}" for n in range(20)), 'T20: "ab"']
+    tool = {"type": "custom", "name": "patch", "format": {**PATCH, "definition": "\n".join(lines)}}
+    refused = call(server, "/v1/responses", {**CODEX, "tools": [tool]})
+    assert (refused.status, "limit of 500,000" in refused.text) == (400, True)
+
+
 def test_codex_learns_of_an_overflow_in_the_stream(server):
     events = stream(server, {**CODEX, "input": "long " * 2000})
     assert (kinds(events)[-1], events[-1]["response"]["error"]["code"]) == ("failed", "context_length_exceeded")

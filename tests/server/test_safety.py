@@ -93,7 +93,7 @@ def test_an_enormous_request_gets_a_short_refusal_and_is_never_encoded(server, m
     assert len(refused.text) < 1000
 
 
-@pytest.mark.parametrize("rule", ['"a" root root | "a"', '"a"+'], ids=["at once", "within the reply"])
+@pytest.mark.parametrize("rule", ['"a"? "b"? ' * 1000, '"a"+'], ids=["at once", "within the reply"])
 def test_a_grammar_past_its_time_limit_gets_a_status_that_clients_do_not_retry(server, monkeypatch, rule):
     monkeypatch.setattr(helper, "_MOST_SECONDS", -1)
     refused = call(server, "/v1/completions", ENDLESS | {"grammar": f"root ::= {rule}"})

@@ -1,1 +1,1 @@
-"""GBNF, translated so that llguidance matches it exactly as llama.cpp does."""
+"""GBNF, matched exactly as llama.cpp matches it."""

@@ -1,76 +1,61 @@
-"""Finds a rule that can split plain words in so many ways that each character costs more than the last.
+"""Finds a grammar that can split plain words in so many ways that its masks would become too slow.
 
-No analysis finds all ambiguity, and most of it is harmless. So the parser itself is timed, on made-up words from the
-start of each rule and loop. On 350 characters a sound grammar takes milliseconds, and such a one takes seconds.
+No analysis finds all ambiguity, and nearly all of it is harmless. So each rule is tried on made-up words, with a mask
+now and then. A sound rule soon settles into states that cost nothing new.
 """
 
-import contextlib
 import random
 import string
-import time
-from collections.abc import Mapping
-from dataclasses import replace
-from statistics import median
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import lru_cache
 
-import numpy as np
+from mlx_engine.errors import SlowGrammarError
+from mlx_engine.grammar.gbnf.machine import Machine
+from mlx_engine.grammar.gbnf.source import Gbnf
+from mlx_engine.grammar.gbnf.stacks import END, Stacks
 
-from mlx_engine.errors import GrammarError
-from mlx_engine.grammar.lark import Lark
-from mlx_engine.grammar.matcher import Matcher
-
-_CHARACTERS, _FIRST_LOOK = 350, 90
-_MOST_MARKS = 30  # of punctuation: a real reply has too few operators or brackets for their ambiguity to matter
-_NOTABLE_SECONDS, _MOST_SECONDS, _MOST_SECONDS_IN_ALL = 0.015, 0.15, 0.5  # of CPU time
-_ASCII = np.frombuffer((string.ascii_letters + string.digits).encode(), np.uint8)
-_BEYOND_ASCII, _SPACE = np.arange(0x80, 0x100), ord(" ")
+_STAGES = (32, 64, 128, 256, 512, 1024)  # lengths of text in bytes
+_BYTES_IN_A_TOKEN = 4
+_SETTLED_STEPS = 20  # for a byte
+_STEPS_FOR_A_STAGE, _STEPS_FOR_A_PART, _STEPS_IN_ALL = 120_000, 5, 250_000
+# About as common as in English. Any other byte has 1.
+_WEIGHTS = dict.fromkeys(string.ascii_lowercase.encode(), 20) | dict.fromkeys(b"etaoinsr", 80) | {ord(" "): 200}
 
 
-class Growth(NamedTuple):
-    """How the time for a text grows in a grammar's worst rule."""
-
-    rate: float = 0  # in seconds for the square of the length
-    slow_rule: str | None = None  # where that is past the limit
-
-
-def growth(lark: Lark, starts: Mapping[str, str]) -> Growth:
-    """`starts` gives the Lark rules to try, each with the name of the user's rule that it is a part of."""
-    choices = " | ".join(f'"{start}:" {start}' for start in starts)
-    matcher = Matcher.of_bytes(replace(lark, text=f"{lark.as_rule('whole')}\nstart: {choices}"))
-    deadline, rate = time.thread_time() + _MOST_SECONDS_IN_ALL, 0.0
-    for start, name in starts.items():
-        seconds = _time_words(matcher.fork(), f"{start}:")
-        if sum(seconds) > _NOTABLE_SECONDS and _keeps_slowing(seconds, 1.2):
-            rate = max(rate, sum(seconds) / len(seconds) ** 2)
-        if sum(seconds) > _MOST_SECONDS and _keeps_slowing(seconds, 2):
-            return Growth(rate, name)
-        if time.thread_time() > deadline:
-            break
-    return Growth(rate)
-
-
-def _time_words(walker: Matcher, prefix: str) -> list[float]:
-    """The seconds that each character takes."""
-    chance, clock, marks, byte = random.Random(0), [time.thread_time()], 0, _SPACE
-    with contextlib.suppress(GrammarError):  # the text can go no further
-        walker.accept_prefix(list(prefix.encode()))
-        while len(clock) < _CHARACTERS and marks < _MOST_MARKS and clock[-1] - clock[0] <= _MOST_SECONDS:
-            mask = walker.mask()
-            letters = _ASCII[mask[_ASCII]].tolist() or _BEYOND_ASCII[mask[_BEYOND_ASCII]].tolist()
-            if mask[_SPACE] and byte != _SPACE and (not letters or chance.random() < 1 / 6):
-                letters = [_SPACE]
-            walker.accept(byte := chance.choice(letters or np.flatnonzero(mask).tolist()))
-            marks += not letters
-            if byte & 0xC0 != 0x80:
-                clock.append(time.thread_time())
-                if len(clock) == _FIRST_LOOK and not _keeps_slowing(np.diff(clock).tolist(), 1.2):
-                    break
-    return np.diff(clock).tolist()
+def longest_reply(source: Gbnf, machine: Machine, mask: Callable[[Stacks], object]) -> int | None:
+    """In tokens. None if no length is too slow."""
+    # A large grammar has more to work out, but only once.
+    allowance = _STEPS_FOR_A_STAGE + _STEPS_FOR_A_PART * len(source.parts)
+    chance, length, end = random.Random(0), 0, machine.steps + _STEPS_IN_ALL
+    try:
+        with machine.working(allowance):
+            mask(machine.start(source.start))
+        for rule in (part for part in source.parts if part.kind == "rule"):
+            state, length = machine.start(rule), 0
+            for stage in _STAGES:
+                with machine.working(allowance):
+                    settled = machine.steps + _SETTLED_STEPS * (stage - length)
+                    for _ in range(stage - length):
+                        state = _after_a_byte(machine, state, chance)
+                    if machine.steps < settled:
+                        break
+                    if length:  # a rule's first bytes are always new
+                        mask(state)
+                length = stage
+                if machine.steps > end:
+                    return None
+    except SlowGrammarError:
+        return length // _BYTES_IN_A_TOKEN
+    return None
 
 
-def _keeps_slowing(seconds: list[float], factor: float) -> bool:
-    """A grammar that is only large is slow at an even pace."""
-    if len(seconds) < 3:
-        return False
-    early, middle, late = map(median, np.array_split(seconds, 3))
-    return bool(late > factor * middle > factor**2 * early)
+def _after_a_byte(machine: Machine, state: Stacks, chance: random.Random) -> Stacks:
+    moves = [(symbols, target) for symbols, target in machine.moves(state) if target is not END]
+    if not moves:
+        return END
+    return max(moves, key=lambda move: chance.random() ** (1 / _weight(move[0])))[1]
+
+
+@lru_cache(maxsize=1024)
+def _weight(symbols: int) -> int:
+    return sum(_WEIGHTS.get(symbol, 1) for symbol in range(symbols.bit_length()) if symbols >> symbol & 1)

@@ -1,7 +1,6 @@
 """The expressions of a grammar. Equal expressions are one object, so they compare and hash at once."""
 
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,21 +11,21 @@ MAX_CODE_POINT = 0x10FFFF
 MAX_REPEATS = 100_000  # the product of nested counts
 _WIDEST_FLATTENED = 100  # keeps a chain of choices linear
 
-Kind = Literal["chars", "token", "rule", "sequence", "choice", "repeat"]
+Kind = Literal["chars", "bytes", "token", "rule", "sequence", "choice", "repeat"]
 Ranges = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """`value` is the ranges of chars, the (id or name, negated) of a token, the name of a rule, or
-    the (least, most) of a repeat, where None is no limit."""
+    """`value` is the ranges of chars, a bit mask of bytes, the (id or name, negated) of a token, the name of a rule,
+    or the (least, most) of a repeat, where None is no limit."""
 
     kind: Kind
     items: tuple["Node", ...]
     value: Any
     is_regular: bool  # made of characters alone
     depth: int
-    size: int  # written out in full
+    size: int  # written out in full, counts too
     repeats: int
 
     def __repr__(self) -> str:
@@ -36,21 +35,16 @@ class Node:
 _made: "weakref.WeakValueDictionary[Any, Node]" = weakref.WeakValueDictionary()
 
 
-def copies(least: int, most: int | None) -> int:
-    """How many of its item a repeat has when it is written out."""
-    return max(most or least, 1)
-
-
 def _node(kind: Kind, items: tuple[Node, ...] = (), value: Any = None) -> Node:
     if (known := _made.get((kind, items, value))) is not None:
         return known
-    count = copies(*value) if kind == "repeat" else 1
+    count = max(value[1] or value[0], 1) if kind == "repeat" else 1
     repeats = count * max((item.repeats for item in items), default=1)
     if repeats > MAX_REPEATS:
         raise GrammarError(f"Repetition counts multiply to over the limit of {MAX_REPEATS:,}. Use * or +.")
     is_regular = kind not in ("token", "rule") and all(item.is_regular for item in items)
     depth = 1 + max((item.depth for item in items), default=0)
-    node = Node(kind, items, value, is_regular, depth, 1 + sum(item.size for item in items), repeats)
+    node = Node(kind, items, value, is_regular, depth, 1 + count * sum(item.size for item in items), repeats)
     return _made.setdefault((kind, items, value), node)
 
 
@@ -79,6 +73,10 @@ def literal(code_points: Iterable[int]) -> Node:
     return sequence(_made.get(("chars", (), ((code, code),))) or chars([(code, code)]) for code in code_points)
 
 
+def one_byte(members: int) -> Node:
+    return _node("bytes", value=members)
+
+
 def token(id_or_name: int | str, negated: bool) -> Node:
     return _node("token", value=(id_or_name, negated))
 
@@ -102,11 +100,6 @@ def choice(items: Iterable[Node]) -> Node:
     merged = chars(span for item in flat if item.kind == "chars" for span in item.value)
     kept = tuple(dict.fromkeys(merged if item.kind == "chars" else item for item in flat))
     return kept[0] if len(kept) == 1 else _node("choice", kept)
-
-
-def either(first: Node, second: Node) -> Node:
-    """A choice that keeps its two halves whole."""
-    return second if first is NOTHING else _node("choice", (first, second))
 
 
 def repeat(item: Node, least: int, most: int | None) -> Node:
@@ -135,12 +128,3 @@ def walk(roots: Iterable[Node], children: Callable[[Node], Iterable[Node]] = lam
             if child not in seen:
                 seen.add(child)
                 pending.append(child)
-
-
-def parents(every: Iterable[Node], children: Callable[[Node], Iterable[Node]]) -> dict[Node, list[Node]]:
-    """For any node, those of `every` that have it as a child."""
-    found = defaultdict(list)
-    for node in every:
-        for child in children(node):
-            found[child].append(node)
-    return found

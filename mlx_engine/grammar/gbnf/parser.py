@@ -1,6 +1,7 @@
 """Parses llama.cpp's GBNF into rules."""
 
 import re
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 from mlx_engine.errors import GrammarError, GrammarSyntaxError
@@ -26,9 +27,14 @@ def parse(text: str) -> dict[str, Node]:
     return _Parser(text.removeprefix("\ufeff")).rules()
 
 
+def parse_body(text: str, named: Mapping[str, Node]) -> Node:
+    """One rule's body, with what its names stand for."""
+    return _Parser(text.strip(), named.__getitem__).choice()
+
+
 class _Parser:
-    def __init__(self, text: str) -> None:
-        self._text = text
+    def __init__(self, text: str, meaning: Callable[[str], Node] = nodes.rule) -> None:
+        self._text, self._meaning = text, meaning
         self._at = 0
         self._nesting = 0
         self._first_uses: dict[str, int] = {}
@@ -44,7 +50,7 @@ class _Parser:
             if not self._take("::="):
                 self._unexpected("::=")
             self._match(_SPACE_AND_LINES)
-            rules[name] = self._choice()  # as in llama.cpp, a later definition replaces an earlier one
+            rules[name] = self.choice()  # as in llama.cpp, a later definition replaces an earlier one
             if self._peek() not in ("", "\r", "\n"):
                 self._unexpected("the end of the rule")
             if len(rules) > MAX_RULES:
@@ -57,7 +63,7 @@ class _Parser:
             raise GrammarError("The grammar has no rule named root. Add one: it is where a reply starts.")
         return rules
 
-    def _choice(self) -> Node:
+    def choice(self) -> Node:
         alternatives = [self._sequence()]
         while self._match(_BAR):
             self._match(_SPACE_AND_LINES)
@@ -100,7 +106,7 @@ class _Parser:
             return nodes.token(token[3] or int(token[2]), negated=bool(token[1]))
         if name := self._match(_NAME):
             self._first_uses.setdefault(name, start)
-            return nodes.rule(name)
+            return self._meaning(name)
         return None
 
     def _group(self, start: int) -> Node:
@@ -108,7 +114,7 @@ class _Parser:
         if self._nesting > MAX_NESTING:
             self._fail(f"Parentheses nest deeper than the limit of {MAX_NESTING}.", start)
         self._skip_space()
-        inner = self._choice()
+        inner = self.choice()
         if not self._take(")"):
             self._unexpected(")") if self._peek() else self._fail("This ( is never closed.", start)
         self._nesting -= 1

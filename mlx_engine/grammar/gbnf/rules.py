@@ -1,27 +1,26 @@
-"""Checks that a grammar's rules can finish, and makes as many of them regular as it can."""
+"""Checks that a grammar's rules can finish, and writes the regular ones into their users."""
 
 import contextlib
 import graphlib
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import cache
 
 from mlx_engine.errors import GrammarError
 from mlx_engine.grammar.gbnf import nodes
-from mlx_engine.grammar.gbnf.nodes import EMPTY, NOTHING, Node
+from mlx_engine.grammar.gbnf.nodes import Node
 
 Rules = Mapping[str, Node]
 Children = Callable[[Node], tuple[Node, ...]]
 
+ROOT = nodes.rule("root")
 # A rule past these stays a rule, which keeps every recursion over an expression shallow and short.
 _DEEPEST_INLINED = 60
-_LARGEST_INLINED = 10_000
-_LARGEST_SEEN_THROUGH, _MOST_TAIL_CALLS = 100, 3
+_LARGEST_INLINED = 500
 
 
-def simplify(rules: Rules, untangle: bool) -> dict[str, Node]:
-    """The same language, with tail recursion as loops and regular rules written into their users."""
-    _check(rules)
-    result = {name: _without_tail_calls(name, rules, untangle) for name in rules}
+def inlined(rules: Rules) -> dict[str, Node]:
+    """The root is then regular if the grammar is small, and has no recursion or tokens."""
     regular: dict[str, Node] = {}
 
     @cache
@@ -30,22 +29,24 @@ def simplify(rules: Rules, untangle: bool) -> dict[str, Node]:
             return regular.get(node.value, node)
         return node if node.is_regular or not node.items else nodes.rebuild(node, map(inline, node.items))
 
-    order = graphlib.TopologicalSorter({name: _names(body) for name, body in result.items()})
+    order = graphlib.TopologicalSorter({name: _names(body) for name, body in rules.items()})
     with contextlib.suppress(graphlib.CycleError):  # it still gives every rule that leads to no cycle
         order.prepare()
     while ready := order.get_ready():
         for name in ready:
-            body = inline(result[name])
+            body = inline(rules[name])
             if body.is_regular and body.depth <= _DEEPEST_INLINED and body.size <= _LARGEST_INLINED:
                 regular[name] = body
         order.done(*ready)
-    return {name: inline(body) for name, body in result.items()}
+    return {name: inline(body) for name, body in rules.items()}
 
 
 def derivable(every: list[Node], children: Children, by_leaves: bool) -> set[Node]:
     """The nodes that can match the empty text or, `by_leaves`, any text at all."""
-    parents, missing, found = nodes.parents(every, lambda node: set(children(node))), {}, set()
+    parents, missing, found = defaultdict(list), {}, set()
     for node in every:
+        for child in set(children(node)):
+            parents[child].append(node)
         if node.kind in ("chars", "token"):
             missing[node] = 0 if by_leaves else 1
         elif node.kind == "repeat":
@@ -62,7 +63,7 @@ def derivable(every: list[Node], children: Children, by_leaves: bool) -> set[Nod
     return found
 
 
-def leading(node: Node, children: tuple[Node, ...], nullable: set[Node]) -> tuple[Node, ...]:
+def _leading(node: Node, children: tuple[Node, ...], nullable: set[Node]) -> tuple[Node, ...]:
     """The children with which a match of `node` can begin."""
     if node.kind != "sequence":
         return children
@@ -73,61 +74,23 @@ def expansion(rules: Rules) -> Children:
     return lambda node: (rules[node.value],) if node.kind == "rule" else node.items
 
 
-def unfinishable(rules: Rules, start: str) -> str | None:
-    """A rule that can be reached from `start` and matches no text."""
-    children = expansion(rules)
-    every = list(nodes.walk([nodes.rule(start)], children))
-    finishing = derivable(every, children, by_leaves=True)
-    return next((node.value for node in reversed(every) if node.kind == "rule" and node not in finishing), None)
-
-
-def _check(rules: Rules) -> None:
+def check(rules: Rules) -> None:
     children = expansion(rules)
     every = list(nodes.walk(map(nodes.rule, rules), children))
     nullable = derivable(every, children, by_leaves=False)
     try:
-        graphlib.TopologicalSorter({node: leading(node, children(node), nullable) for node in every}).prepare()
+        graphlib.TopologicalSorter({node: _leading(node, children(node), nullable) for node in every}).prepare()
     except graphlib.CycleError as cycle:
         name = min(node.value for node in cycle.args[1] if node.kind == "rule")
         raise GrammarError(
             f"The rule {name} is left-recursive, which GBNF does not allow. Write it with * or +."
         ) from None
-    if stuck := unfinishable(rules, "root"):
-        raise GrammarError(f"The rule {stuck} can never finish. Give it an alternative that ends.")
+    reached = list(nodes.walk([ROOT], children))
+    finishing = derivable(reached, children, by_leaves=True)
+    for node in reversed(reached):
+        if node.kind == "rule" and node not in finishing:
+            raise GrammarError(f"The rule {node.value} can never finish. Give it an alternative that ends.")
 
 
 def _names(body: Node) -> list[str]:
     return [node.value for node in nodes.walk([body]) if node.kind == "rule"]
-
-
-def _without_tail_calls(name: str, rules: Rules, untangle: bool) -> Node:
-    """Rewrites R ::= A R | B as R ::= A* B.
-
-    To `untangle`, it also finds such calls one rule down, and rewrites R ::= A (B R | C)* as R ::= A (B A | C)*.
-    """
-
-    def split(node: Node, sees_through: bool = untangle) -> tuple[Node, Node]:
-        """What comes before a last call of the rule, and the ways with no such call."""
-        if node is nodes.rule(name):
-            return EMPTY, NOTHING
-        if node.is_regular:
-            return NOTHING, node
-        if node.kind == "rule" and sees_through and rules[node.value].size <= _LARGEST_SEEN_THROUGH:
-            again, last = split(rules[node.value], False)
-        elif node.kind == "sequence":
-            again, last = (nodes.sequence((*node.items[:-1], half)) for half in split(node.items[-1], sees_through))
-        elif node.kind == "choice" or (node.kind == "repeat" and node.value == (0, 1)):
-            items = node.items if node.kind == "choice" else (*node.items, EMPTY)
-            again, last = map(nodes.choice, zip(*(split(item, sees_through) for item in items), strict=True))
-        else:
-            again = NOTHING
-        return (NOTHING, node) if again is NOTHING else (again, last)
-
-    again, last = split(rules[name])
-    body = nodes.sequence((nodes.repeat(again, 0, None), last))
-    *head, loop = body.items if body.kind == "sequence" and body.items else (body,)
-    for _ in range(_MOST_TAIL_CALLS):
-        if untangle and loop.kind == "repeat" and loop.value == (0, None):
-            again, last = split(loop.items[0])
-            loop = nodes.repeat(nodes.choice([last, nodes.sequence([again, *head])]), 0, None)
-    return nodes.sequence([*head, loop])

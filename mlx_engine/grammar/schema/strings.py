@@ -1,17 +1,26 @@
 """Strings under a `pattern` or `format`: the rule for their mask, and a test of them that cannot hang."""
 
 import json
-import re
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import regex
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import LLMatcher
 
 from mlx_engine.errors import GrammarError, one_line
+from mlx_engine.grammar.expansion import regex_excess
 from mlx_engine.grammar.lark import NO_FORCING, Lark
-from mlx_engine.grammar.matcher import Matcher, TokenTable
+from mlx_engine.grammar.lark_matcher import LarkMatcher
+from mlx_engine.grammar.schema.patterns import (
+    for_llguidance,
+    for_python,
+    has_assertions,
+    without_ambiguous_counts,
+    without_assertions,
+    written_out_length,
+)
+from mlx_engine.grammar.tokens import TokenTable
 
 FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
 MAX_PATTERN_LENGTH = 100_000  # of a pattern with its counts written out
@@ -27,19 +36,6 @@ _STRICTER = {"date": f"^{REAL_DATE}", "time": f"^{_REAL_TIME}", "date-time": f"^
 _BYTE, _GROUP = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])", "[0-9a-fA-F]{1,4}"
 _GAPS = "|".join(f"({_GROUP}:){{{count}}}:({_GROUP}:){{0,{5 - count}}}" for count in range(1, 6))
 _IPV6_WITH_IPV4 = rf"^(({_GROUP}:){{6}}|::({_GROUP}:){{0,5}}|{_GAPS})({_BYTE}\.){{3}}{_BYTE}$"
-
-_PIECE = re.compile(
-    r"""(?P<look>\(\?<?[=!]) | (?P<open>\((?:\?(?:P?<\w+>|[a-zA-Z-]*:))?) | (?P<close>\))
-    | \{(?P<count>[0-9]{1,18})(?:,[0-9]*)?\} | (?P<edge>\\[bB]) | (?P<back>\\[1-9][0-9]*|\\k<\w+>)
-    | (?P<any>\[\^\](?=(?:\\.|[^\[\]\\])*+(?:\[(?!\])|\Z)))  # JavaScript's, unless a later bracket closes it
-    | \[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*+\] | \\[pPxu]\{\w[^}]{0,60}\} | \\. | .""",
-    re.VERBOSE | re.DOTALL,
-)
-_MEMBER = r"\\[pPxu]\{\w[^}]{0,60}\}|\\x\w\w|\\u\w{4}|\\.|."
-_IN_CLASS = re.compile(
-    rf"(\\[dwsDWS]|\\[pP]\{{[^}}]*\}}|\[:\w+:\])|({_MEMBER})(?:-(?!\\[dwsDWS])({_MEMBER}))?", re.DOTALL
-)
-_ASCII = {r"\d": "0-9", r"\w": "0-9A-Za-z_"}
 
 
 @dataclass(frozen=True)
@@ -58,34 +54,29 @@ class Pattern:
 @lru_cache(maxsize=1024)
 def read_pattern(source: str) -> Pattern:
     """An error's message goes on from "The pattern ..."."""
-    pieces = list(_PIECE.finditer(source))
     if (length := written_out_length(source)) > MAX_PATTERN_LENGTH:
         raise GrammarError(f"repeats to over the limit of {MAX_PATTERN_LENGTH:,} characters. Use * or +.")
-    held = _for_llguidance(_without_assertions(pieces))
+    if excess := regex_excess(source):
+        raise GrammarError(excess)
+    plain = without_assertions(source)
+    loose = without_ambiguous_counts(plain, _is_ambiguous)
+    held = for_llguidance(loose)
     is_held = not LLMatcher.validate_grammar(f"start: {string_rule((held,), ())}")
-    if is_held and not any(piece.lastgroup in ("look", "edge", "back") for piece in pieces):
+    if is_held and loose == plain and not has_assertions(source):
         return Pattern(held, None, length)
     try:
-        backtracker = regex.compile("".join(map(_for_python, pieces)), cache_pattern=False)
+        backtracker = regex.compile(for_python(source), cache_pattern=False)
     except (regex.error, RecursionError, OverflowError) as error:
         raise GrammarError(f"is not a regular expression ({one_line(error)}).") from None
     return Pattern(held if is_held else None, backtracker, length)
 
 
-def written_out_length(pattern: str) -> int:
-    """The number of pieces in a pattern once each is repeated its least number of times."""
-    totals, last = [0], 0
-    for piece in _PIECE.finditer(pattern):
-        if piece.lastgroup in ("look", "open"):
-            totals.append(0)
-            continue
-        if piece.lastgroup == "count":
-            totals[-1] -= last
-            last = min(last * max(int(piece["count"]), 1), 2**62)
-        else:
-            last = totals.pop() if piece.lastgroup == "close" and len(totals) > 1 else 1
-        totals[-1] += last
-    return sum(totals)
+def _is_ambiguous(group: str) -> bool:
+    """Whether the same words can be both one turn of it and two. Punctuation is too rare to matter."""
+    once, twice = (for_llguidance(f"^{group}{{{turns}}}$") for turns in (1, 2))
+    return "Unsatisfiable" not in LLMatcher.validate_grammar(
+        f"start: {string_rule(('^[0-9A-Za-z ]*$', once, twice), ())}"
+    )
 
 
 def string_rule(patterns: tuple[str, ...], formats: tuple[str, ...], least: int = 0, most: int | None = None) -> str:
@@ -113,46 +104,5 @@ def is_allowed(text: str, patterns: tuple[str, ...], formats: tuple[str, ...]) -
 
 
 @lru_cache(maxsize=256)
-def _matcher(patterns: tuple[str, ...], formats: tuple[str, ...]) -> Matcher:
-    return Matcher(Lark(f"{NO_FORCING}\nstart: {string_rule(patterns, formats)}"), TokenTable.of_bytes())
-
-
-def _without_assertions(pieces: list[re.Match[str]]) -> str:
-    """A pattern that matches all that this one does, with no look-around, word edge or back-reference."""
-    kept: list[str] = []
-    depth = 0  # within a look-around
-    for piece in pieces:
-        if depth or piece.lastgroup == "look":
-            depth += (piece.lastgroup in ("look", "open")) - (piece.lastgroup == "close")
-        elif piece.lastgroup != "edge":
-            kept.append("(?s:.*)" if piece.lastgroup == "back" else _with_ascii_classes(piece[0]))
-    return "".join(kept)
-
-
-def _with_ascii_classes(piece: str) -> str:
-    """In JSON Schema, \\d and \\w are ASCII. As in JavaScript, a class holds no other class or set operation."""
-    if piece == "[^]":
-        return "(?s:.)"
-    if not (piece.startswith("[") and len(piece) > 1):
-        return f"[{'^' * piece[1].isupper()}{_ASCII[piece.lower()]}]" if piece.lower() in _ASCII else piece
-
-    def spelt(found: re.Match[str]) -> str:
-        ends = ("\\" + end if end in "[]&~-^" else end for end in found.groups()[1:] if end)
-        return _ASCII.get(found[1], found[1]) or "-".join(ends)
-
-    start = 1 + piece.startswith("[^")
-    return piece[:start] + _IN_CLASS.sub(spelt, piece[start:-1]) + "]"
-
-
-def _for_llguidance(pattern: str) -> str:
-    # A class with every control character gets every escape from llguidance, even \" where it excludes that.
-    converted = regex_to_lark(pattern, "dw")
-    return re.sub(r"(\\.)|\[\^", lambda found: found[1] or r"[^\x00", converted)
-
-
-def _for_python(piece: re.Match[str]) -> str:
-    if piece.lastgroup == "back" and piece[0].startswith(r"\k"):
-        return r"\g" + piece[0][2:]
-    if piece.lastgroup == "edge":
-        return f"(?a:{piece[0]})"
-    return r"\Z" if piece[0] == "$" else _with_ascii_classes(piece[0])
+def _matcher(patterns: tuple[str, ...], formats: tuple[str, ...]) -> LarkMatcher:
+    return LarkMatcher(Lark(f"{NO_FORCING}\nstart: {string_rule(patterns, formats)}"), TokenTable.of_bytes())

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from mlx_engine.engine import Engine
 from mlx_engine.errors import GrammarError
+from mlx_engine.grammar.expansion import lark_excess
 from mlx_engine.grammar.grammar import MAX_CHARACTERS, Grammar
 from mlx_engine.grammar.lark import Lark
 from mlx_engine.server import protocol
@@ -179,9 +180,11 @@ def _grammar(syntax: str, definition: str) -> Grammar:
         raise GrammarError(
             f"A custom tool's grammar must be lark or regex, of up to {MAX_CHARACTERS // 10:,} characters."
         )
-    return (
-        Grammar.regex(definition) if syntax == "regex" else Grammar(Lark(definition.encode(errors="replace").decode()))
-    )
+    if syntax == "regex":
+        return Grammar.regex(definition)
+    if excess := lark_excess(definition):
+        raise GrammarError(f"A custom tool's grammar {excess}")
+    return Grammar(Lark(definition.encode(errors="replace").decode()))
 
 
 def _echo(body: ResponsesRequest, model: str) -> Json:

@@ -1,0 +1,62 @@
+"""Runs functions that call each other to any depth, remembers their results, and limits their work."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Generator, Iterator
+from typing import Any, TypeVar
+
+from mlx_engine.errors import SlowGrammarError
+
+T = TypeVar("T")
+Call = tuple[Any, ...]  # a function, and its arguments after the memo
+Task = Generator[Call, Any, T]  # it yields each call that it needs, and is sent the result
+
+MOST_STEPS = 500_000  # for one token: about a second, and 60 MB
+_STEPS_REMEMBERED = 250_000
+_STEPS_IN_A_TURN = 250  # with the GIL, after which the worker and the server get theirs
+
+
+class Memo:
+    """Work is counted in steps, so that a limit is the same on every machine."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.steps = 0
+        self._results: dict[Call, Any] = {}
+        self._limit = self._end_of_turn = self._forgot_at = 0
+
+    @contextlib.contextmanager
+    def working(self, steps: int | None = None) -> Iterator[None]:
+        """Every `run` must be within this, which raises SlowGrammarError once the steps are used."""
+        with self.lock:
+            self._limit = self.steps + (MOST_STEPS if steps is None else steps)
+            self._end_of_turn = self.steps + _STEPS_IN_A_TURN
+            try:
+                yield
+            finally:
+                if self.steps > self._forgot_at + _STEPS_REMEMBERED:
+                    self._results, self._forgot_at = {}, self.steps
+
+    def spend(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > self._end_of_turn:
+            if self.steps > self._limit:
+                raise SlowGrammarError.since(f"The grammar takes over the limit of {MOST_STEPS:,} steps for a token")
+            self._end_of_turn = self.steps + _STEPS_IN_A_TURN
+            time.sleep(0)
+
+    def run(self, *call: Any) -> Any:
+        results, running = self._results, []
+        while True:
+            if (result := results.get(call)) is None:
+                running.append((call, call[0](self, *call[1:])))
+            while running:
+                self.spend(1)
+                try:
+                    call = running[-1][1].send(result)
+                    break
+                except StopIteration as end:
+                    result = results[running.pop()[0]] = end.value
+            else:
+                return result
