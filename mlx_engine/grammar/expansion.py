@@ -3,42 +3,80 @@
 import contextlib
 import graphlib
 import re
+from collections.abc import Iterable, Iterator, Mapping
 
-MAX_OPTIONAL_PARTS = 5000  # a run of them costs the square of its length
+MAX_OPTIONAL_PARTS = 5000  # one after another: they cost the square of their number
 MAX_TERMINAL_LENGTH = 500_000
 
-_OPTIONAL = re.compile(r'(?<![\\(])[?*]|\{0?,|[(|]\s*[|)]|""')
-_NAME = r"\b_*[A-Z][A-Z0-9_]*\b"
-_USE = re.compile(rf'"(?:\\.|[^"\\\n])*+"|//.*|/(?:\\.|[^/\\\n])*+/|({_NAME})')  # outside literals and comments
-_TERMINAL = re.compile(rf"^[ \t]*({_NAME})[ \t]*:(.*(?:\n\s*\|.*)*)", re.MULTILINE)
+_IN_REGEX = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]?|(\()\??|([)|?*]|\{0?[,}])")
+_IN_LARK = re.compile(r'//.*|""|"(?:\\.|[^"\\\n])*+"?|/(?:\\.|[^/\\])*+/?|[\w-]+|[()\[|?*]|\{0?[,}]')
+_LARK_HEAD = re.compile(r'^[ \t]*+(?:[?!]*+([\w-]++)[^:\n"/|]*+:|(?=%))', re.MULTILINE)
+
+Part = str | int  # a bracket, a bar, or a number of optional parts
 
 
 def regex_excess(text: str) -> str | None:
     """What is too large about it, in words that go on from its name."""
-    return _excess(0, len(_OPTIONAL.findall(text)))
+    return _excess(0, _most_in_a_row(_regex_parts(text)))
 
 
 def lark_excess(text: str) -> str | None:
     """The same, with each terminal written out."""
-    bodies = dict(_TERMINAL.findall(text))
-    uses = {name: [used for used in _USE.findall(body) if used in bodies] for name, body in bodies.items()}
-    lengths, optionals = dict[str, int](), dict[str, int]()
-    order = graphlib.TopologicalSorter(uses)
+    _, *cut = _LARK_HEAD.split(text)
+    names, bodies = cut[::2], [_IN_LARK.findall(body) for body in cut[1::2]]
+    terminals = {name: index for index, name in enumerate(names) if name and name.lstrip("_")[:1].isupper()}
+    uses = [[terminals[word] for word in body if word in terminals] for body in bodies]
+    lengths, optionals = dict[int, int](), dict[str, int]()
+    order = graphlib.TopologicalSorter(dict(enumerate(uses)))
     with contextlib.suppress(graphlib.CycleError):  # llguidance refuses a cycle by name
         order.prepare()
     while ready := order.get_ready():
-        for name in ready:
-            lengths[name] = len(bodies[name]) + sum(lengths[used] for used in uses[name])
-            optionals[name] = len(_OPTIONAL.findall(bodies[name])) + sum(optionals[used] for used in uses[name])
-            if excess := _excess(lengths[name], optionals[name]):
+        for index in ready:
+            length = sum(map(len, bodies[index])) + sum(lengths[used] for used in uses[index])
+            in_a_row = _most_in_a_row(_lark_parts(bodies[index], optionals))
+            if excess := _excess(length * (names[index] in terminals), in_a_row):
                 return excess
+            if names[index] in terminals:
+                lengths[index], optionals[names[index]] = length, in_a_row
         order.done(*ready)
-    return regex_excess(text)
+    return None
 
 
-def _excess(length: int, optional_parts: int) -> str | None:
+def _regex_parts(text: str) -> Iterator[Part]:
+    for opening, mark in _IN_REGEX.findall(text):
+        yield opening or (mark if mark in (")", "|") else int(bool(mark)))
+
+
+def _lark_parts(words: list[str], optionals: Mapping[str, int]) -> Iterator[Part]:
+    for word in words:
+        if word in ("(", ")", "|"):
+            yield word
+        elif word[0] == "/" and word[:2] != "//":
+            yield _most_in_a_row(_regex_parts(word))
+        else:
+            yield optionals.get(word, int(word[0] in "[?*{" or word == '""'))
+
+
+def _most_in_a_row(parts: Iterable[Part]) -> int:
+    """A choice counts as one, since an alternative may be empty, and as its largest alternative."""
+    best, current = [0], [0]  # for each open group
+    for part in parts:
+        if part == "(":
+            best.append(0)
+            current.append(0)
+        elif part == "|":
+            best[-1], current[-1] = max(best[-1], current[-1] + 1), 0
+        elif part == ")" and len(best) > 1:
+            within = max(best.pop(), current.pop())
+            current[-1] += within
+        elif isinstance(part, int):
+            current[-1] += part
+    return max(*best, *current)
+
+
+def _excess(length: int, in_a_row: int) -> str | None:
     if length > MAX_TERMINAL_LENGTH:
         return f"has a terminal that expands to over the limit of {MAX_TERMINAL_LENGTH:,} characters."
-    if optional_parts > MAX_OPTIONAL_PARTS:
-        return f"has over the limit of {MAX_OPTIONAL_PARTS:,} optional parts. Use a count, such as {{0,9}}."
+    if in_a_row > MAX_OPTIONAL_PARTS:
+        return f"has over the limit of {MAX_OPTIONAL_PARTS:,} optional parts in a row. Use a count, such as {{0,9}}."
     return None

@@ -45,7 +45,7 @@ class _Lexer:
 
     # Most calls would wait for its own lock with the GIL held, and so freeze the process.
     lock: Any = field(default_factory=threading.RLock)
-    is_full: bool = False  # of states, after which it refuses valid text
+    is_full: bool = False  # of states or expressions, after which it refuses valid text
 
 
 class LarkMatcher(Matcher):
@@ -115,7 +115,7 @@ class LarkMatcher(Matcher):
         self._check("The constraint cannot be compiled")
 
     def _check(self, problem: str) -> None:
-        self._lexer.is_full |= "too many states" in self._backend.get_error()
+        self._lexer.is_full |= bool(re.search("too many (states|expressions)", self._backend.get_error()))
         if self._lexer.is_full:
             raise GrammarError(f"{problem}: it has needed too many lexer states. Ask again, or simplify it.")
         # An error state looks like a normal stop unless it is asked about.

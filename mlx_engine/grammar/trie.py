@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,37 @@ from numpy.typing import NDArray
 State = TypeVar("State")
 
 _DEAD, _UNKNOWN = 0, -1
+
+
+class Table(Generic[State]):
+    """The part of a machine that has been needed so far. A state is known by where its row of 256 entries starts."""
+
+    def __init__(self, moves: Callable[[State], Sequence[tuple[int, State]]]) -> None:
+        """A move's bytes are a bit mask."""
+        self._moves = moves
+        self._rows: dict[State, int] = {}
+        self._states: list[State] = []
+        self._entries = np.full(256, _DEAD, np.int32)
+
+    def row(self, state: State) -> int:
+        if state not in self._rows:
+            self._states.append(state)
+            self._rows[state] = 256 * len(self._states)
+            if len(self._entries) == self._rows[state]:
+                more = np.full(256 * (1 + len(self._states) // 2), _UNKNOWN, np.int32)
+                self._entries = np.append(self._entries, more)
+        return self._rows[state]
+
+    def after(self, entries: NDArray[np.int32]) -> NDArray[np.int32]:
+        """The row that each leads to. An entry is a row plus a byte."""
+        found = self._entries.take(entries, mode="clip")
+        if found.min() != _UNKNOWN:
+            return found
+        for index in np.flatnonzero(np.bincount(entries[found == _UNKNOWN] >> 8)).tolist():
+            ways = self._moves(self._states[index - 1])
+            targets = np.array([_DEAD, *(self.row(target) for _, target in ways)])
+            self._entries[256 * index : 256 * index + 256] = targets[_way_of_each_byte(*(some for some, _ in ways))]
+        return self._entries.take(entries, mode="clip")
 
 
 class Trie:
@@ -29,29 +60,14 @@ class Trie:
         self._parents, self._bytes = edges >> 8, edges.astype(np.uint8)
         self._first_children = np.searchsorted(self._parents, np.arange(len(edges) + 1)).astype(np.int32)
 
-    def allowed(self, start: State, moves: Callable[[State], Sequence[tuple[int, State]]]) -> NDArray[np.bool_]:
-        """True for each token, other than an empty one, that has a way. A move's bytes are a bit mask."""
-        # Each state has a row of the table, with an entry for each byte. It is known by where its row starts.
-        rows, states = {start: 256}, [start, start]
-        table = np.repeat(np.array([_DEAD, _UNKNOWN], np.int32), 256)
+    def allowed(self, start: State, table: Table[State]) -> NDArray[np.bool_]:
+        """True for each token, other than an empty one, that has a way from `start`."""
         reached = np.zeros(len(self._parents), np.int32)
-        reached[0], first, end = rows[start], 0, 1
+        reached[0], first, end = table.row(start), 0, 1
         while (first := self._first_children[first]) < (end := self._first_children[end]):
-            if len(table) < 256 * len(states):
-                table = np.append(table, np.full(384 * len(states) - len(table), _UNKNOWN, np.int32))
-            entries = reached.take(self._parents[first:end], mode="clip") + self._bytes[first:end]
-            if (level := table.take(entries, mode="clip")).min() == _UNKNOWN:
-                for index in np.flatnonzero(np.bincount(entries[level == _UNKNOWN] >> 8)).tolist():
-                    ways = moves(states[index])
-                    for _, target in ways:
-                        if target not in rows:
-                            rows[target] = 256 * len(states)
-                            states.append(target)
-                    targets = np.array([_DEAD, *(rows[target] for _, target in ways)])
-                    table[256 * index : 256 * index + 256] = targets[_way_of_each_byte(*(some for some, _ in ways))]
-                level = table.take(entries, mode="clip")
-            reached[first:end], is_alive = level, level != _DEAD
-            if not is_alive.any():
+            rows = reached.take(self._parents[first:end], mode="clip")
+            reached[first:end] = level = table.after(rows + self._bytes[first:end])
+            if not (is_alive := level != _DEAD).any():
                 break
             first, end = first + is_alive.argmax(), end - is_alive[::-1].argmax()
         reached[0] = _DEAD

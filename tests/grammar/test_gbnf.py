@@ -30,7 +30,8 @@ TABLE = [
     ('root ::= "a"\nroot ::= "b"', ["b"], ["a"]),
     ('root ::= <think> (!</think>)* </think> "ok"', ["<think>a\n</think>ok"], ["<think></think></think>ok"]),
     ('root ::= <x> "a" | "<x>b" | !<x> "c"', ["<x>a", "<x>b", "zc"], ["<x>c", "za"]),
-    ('root ::= x{0,1000} "."\nx ::= "a"{0,1000} "b"', ["ab" * 1000 + "."], ["ab" * 1001 + ".", "a" * 1001 + "b."]),
+    ('root ::= x{0,300} "."\nx ::= "a"{0,300} "b"', ["ab" * 300 + "."], ["ab" * 301 + ".", "a" * 301 + "b."]),
+    ('root ::= "a"? "a"? "b"{2,3} "b"{2,3} root?', ["aabbbb", "b" * 6], ["aaabbbb", "bbb", "b" * 7]),
 ]
 
 
@@ -55,6 +56,7 @@ def test_a_grammar_accepts_and_rejects(source, accepted, rejected):
         ("root ::= " + "(" * 20_000 + '"a"' + ")" * 20_000, "limit of 100"),
         ('root ::= "a"' + "{2,}" * 20_000, "limit of 100"),
         ('root ::= (("a"{0,1000}){0,1000}){0,1000}', "limit of 100,000"),
+        ('root ::= x{0,1000}\nx ::= "a"{0,1000}', "limit of 100,000"),
         ('root ::= "' + "a" * 500_000 + '"', "limit of 500,000"),
     ],
     ids=lambda value: value[:24],
@@ -184,9 +186,9 @@ def check_random_grammars(seed, count, repeats):
                 text += words[token]
 
 
-@pytest.mark.parametrize(("seed", "repeats", "lexed"), [(0, 0.2, 500), (1, 0.45, 500), (2, 0.2, 0), (3, 0.45, 0)])
+@pytest.mark.parametrize(("seed", "repeats", "lexed"), [(0, 0.2, 500), (1, 0.45, 500), (2, 0.2, -1), (3, 0.45, -1)])
 def test_masks_equal_those_of_a_character_level_recogniser(monkeypatch, seed, repeats, lexed):
-    monkeypatch.setattr(translation, "_LARGEST_LEXED", lexed)  # at 0, none is left to llguidance
+    monkeypatch.setattr(translation, "_MOST_LEXED_TURNS", lexed)  # at -1, none is left to llguidance
     check_random_grammars(seed, 40, repeats)
 
 

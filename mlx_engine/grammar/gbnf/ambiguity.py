@@ -17,15 +17,14 @@ from mlx_engine.grammar.gbnf.stacks import END, Stacks
 _STAGES = (32, 64, 128, 256, 512, 1024)  # lengths of text in bytes
 _BYTES_IN_A_TOKEN = 4
 _SETTLED_STEPS = 20  # for a byte
-_STEPS_FOR_A_STAGE, _STEPS_FOR_A_PART, _STEPS_IN_ALL = 120_000, 5, 250_000
+_STEPS_FOR_A_STAGE, _STEPS_IN_ALL = 120_000, 250_000
 # About as common as in English. Any other byte has 1.
 _WEIGHTS = dict.fromkeys(string.ascii_lowercase.encode(), 20) | dict.fromkeys(b"etaoinsr", 80) | {ord(" "): 200}
 
 
 def longest_reply(source: Gbnf, machine: Machine, mask: Callable[[Stacks], object]) -> int | None:
     """In tokens. None if no length is too slow."""
-    # A large grammar has more to work out, but only once.
-    allowance = _STEPS_FOR_A_STAGE + _STEPS_FOR_A_PART * len(source.parts)
+    allowance = _STEPS_FOR_A_STAGE + machine.extra_steps
     chance, length, end = random.Random(0), 0, machine.steps + _STEPS_IN_ALL
     try:
         with machine.working(allowance):

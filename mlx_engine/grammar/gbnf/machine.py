@@ -15,10 +15,14 @@ from mlx_engine.grammar.gbnf.utf8 import as_bytes
 Move = tuple[int, Stacks]  # symbols, and the state that they lead to
 Moves = tuple[Move, ...]  # no two share a symbol
 
+# A long list of words has more to work out, with no ambiguity.
+_STEPS_FOR_A_LETTER, _MOST_EXTRA_STEPS = 100, 2_000_000
+
 
 class Machine(Memo):
     def __init__(self, source: Gbnf, token_symbols: Mapping[Node, int]) -> None:
-        super().__init__()
+        letters = sum(item.kind == "chars" for node in source.parts for item in node.items)
+        super().__init__(min(_STEPS_FOR_A_LETTER * letters, _MOST_EXTRA_STEPS))
         self._source, self._token_symbols = source, token_symbols
         self._last_needed: dict[Node, int] = {}
 

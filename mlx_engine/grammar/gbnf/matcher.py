@@ -13,6 +13,7 @@ from mlx_engine.grammar.gbnf.source import Gbnf
 from mlx_engine.grammar.gbnf.stacks import Stacks, union
 from mlx_engine.grammar.matcher import Mask, Matcher
 from mlx_engine.grammar.tokens import TokenTable
+from mlx_engine.grammar.trie import Table
 
 _OTHER_TOKEN = 256  # the symbol of any that the grammar does not name. The named ones follow it.
 _MASKS_KEPT = 256
@@ -86,12 +87,17 @@ class GbnfMatcher(Matcher):
         return len(tokens), state
 
 
-def _packed_mask(machine: Machine, table: TokenTable, symbols: dict[int, int], state: Stacks) -> NDArray[np.uint8]:
+def _new_table(machine: Machine) -> Table[Stacks]:
     def moves(state: Stacks) -> Moves:
         machine.spend(_STEPS_FOR_A_ROW)
         return machine.moves(state)
 
-    allowed, coming = table.trie.allowed(state, moves), sum(members for members, _ in machine.moves(state))
+    return Table(moves)
+
+
+def _packed_mask(machine: Machine, table: TokenTable, symbols: dict[int, int], state: Stacks) -> NDArray[np.uint8]:
+    allowed = table.trie.allowed(state, machine.kept(_new_table))
+    coming = sum(members for members, _ in machine.moves(state))
     if coming >> _OTHER_TOKEN:
         whole = table.is_written & bool(coming >> _OTHER_TOKEN & 1)
         for token, symbol in symbols.items():

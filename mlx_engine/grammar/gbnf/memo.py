@@ -3,8 +3,8 @@
 import contextlib
 import threading
 import time
-from collections.abc import Generator, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeVar, cast
 
 from mlx_engine.errors import SlowGrammarError
 
@@ -20,7 +20,9 @@ _STEPS_IN_A_TURN = 250  # with the GIL, after which the worker and the server ge
 class Memo:
     """Work is counted in steps, so that a limit is the same on every machine."""
 
-    def __init__(self) -> None:
+    def __init__(self, extra_steps: int) -> None:
+        """`extra_steps` are added to each limit."""
+        self.extra_steps = extra_steps
         self.lock = threading.RLock()
         self.steps = 0
         self._results: dict[Call, Any] = {}
@@ -30,21 +32,28 @@ class Memo:
     def working(self, steps: int | None = None) -> Iterator[None]:
         """Every `run` must be within this, which raises SlowGrammarError once the steps are used."""
         with self.lock:
-            self._limit = self.steps + (MOST_STEPS if steps is None else steps)
+            self._limit = self.steps + (MOST_STEPS + self.extra_steps if steps is None else steps)
             self._end_of_turn = self.steps + _STEPS_IN_A_TURN
             try:
                 yield
             finally:
-                if self.steps > self._forgot_at + _STEPS_REMEMBERED:
+                if self.steps > self._forgot_at + _STEPS_REMEMBERED + self.extra_steps:
                     self._results, self._forgot_at = {}, self.steps
 
     def spend(self, steps: int) -> None:
         self.steps += steps
         if self.steps > self._end_of_turn:
             if self.steps > self._limit:
-                raise SlowGrammarError.since(f"The grammar takes over the limit of {MOST_STEPS:,} steps for a token")
+                most = MOST_STEPS + self.extra_steps
+                raise SlowGrammarError.since(f"The grammar takes over its limit of {most:,} steps for a token")
             self._end_of_turn = self.steps + _STEPS_IN_A_TURN
             time.sleep(0)
+
+    def kept(self, make: Callable[[Any], T]) -> T:
+        """What it makes of this memo, until all is forgotten."""
+        if (make,) not in self._results:
+            self._results[make,] = make(self)
+        return cast(T, self._results[make,])
 
     def run(self, *call: Any) -> Any:
         results, running = self._results, []

@@ -25,7 +25,7 @@ class Node:
     value: Any
     is_regular: bool  # made of characters alone
     depth: int
-    size: int  # written out in full, counts too
+    size: int  # written out in full
     repeats: int
 
     def __repr__(self) -> str:
@@ -35,16 +35,21 @@ class Node:
 _made: "weakref.WeakValueDictionary[Any, Node]" = weakref.WeakValueDictionary()
 
 
+def copies(least: int, most: int | None) -> int:
+    """How many of its item a repeat has when it is written out."""
+    return max(most or least, 1)
+
+
 def _node(kind: Kind, items: tuple[Node, ...] = (), value: Any = None) -> Node:
     if (known := _made.get((kind, items, value))) is not None:
         return known
-    count = max(value[1] or value[0], 1) if kind == "repeat" else 1
+    count = copies(*value) if kind == "repeat" else 1
     repeats = count * max((item.repeats for item in items), default=1)
     if repeats > MAX_REPEATS:
         raise GrammarError(f"Repetition counts multiply to over the limit of {MAX_REPEATS:,}. Use * or +.")
     is_regular = kind not in ("token", "rule") and all(item.is_regular for item in items)
     depth = 1 + max((item.depth for item in items), default=0)
-    node = Node(kind, items, value, is_regular, depth, 1 + count * sum(item.size for item in items), repeats)
+    node = Node(kind, items, value, is_regular, depth, 1 + sum(item.size for item in items), repeats)
     return _made.setdefault((kind, items, value), node)
 
 

@@ -14,13 +14,12 @@ Rules = Mapping[str, Node]
 Children = Callable[[Node], tuple[Node, ...]]
 
 ROOT = nodes.rule("root")
-# A rule past these stays a rule, which keeps every recursion over an expression shallow and short.
+# A deeper rule stays a rule, which keeps every recursion over an expression shallow.
 _DEEPEST_INLINED = 60
-_LARGEST_INLINED = 500
 
 
 def inlined(rules: Rules) -> dict[str, Node]:
-    """The root is then regular if the grammar is small, and has no recursion or tokens."""
+    """The root is then regular if the grammar has no recursion or tokens."""
     regular: dict[str, Node] = {}
 
     @cache
@@ -35,7 +34,7 @@ def inlined(rules: Rules) -> dict[str, Node]:
     while ready := order.get_ready():
         for name in ready:
             body = inline(rules[name])
-            if body.is_regular and body.depth <= _DEEPEST_INLINED and body.size <= _LARGEST_INLINED:
+            if body.is_regular and body.depth <= _DEEPEST_INLINED:
                 regular[name] = body
         order.done(*ready)
     return {name: inline(body) for name, body in rules.items()}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from llguidance import regex_to_lark
 
-_LARGEST_AMBIGUOUS = 1100  # characters, written out. A mask may have to follow them all at once.
+_LARGEST_AMBIGUOUS = 2000  # pieces, with each count at its most. A mask may have to follow them all at once.
 _MOST_ASKED = 20
 
 _PIECE = re.compile(
@@ -16,7 +16,7 @@ _PIECE = re.compile(
     | \[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*+\] | \\[pPxu]\{\w[^}]{0,60}\} | \\. | .""",
     re.VERBOSE | re.DOTALL,
 )
-_RANGE = re.compile(r"(\{[0-9]+),[0-9]+\}")
+_RANGE = re.compile(r"\A(\{[0-9]+),[0-9]+\}")
 _MEMBER = r"\\[pPxu]\{\w[^}]{0,60}\}|\\x\w\w|\\u\w{4}|\\.|."
 _IN_CLASS = re.compile(
     rf"(\\[dwsDWS]|\\[pP]\{{[^}}]*\}}|\[:\w+:\])|({_MEMBER})(?:-(?!\\[dwsDWS])({_MEMBER}))?", re.DOTALL
@@ -56,28 +56,27 @@ def without_assertions(pattern: str) -> str:
     return "".join(kept)
 
 
-def without_ambiguous_counts(pattern: str, is_ambiguous: Callable[[str], bool]) -> str:
-    """One that matches all that this one does, with no large count of a group that `is_ambiguous`."""
+def without_inner_limits(pattern: str, is_ambiguous: Callable[[str], bool]) -> str:
+    """Writes {1,30} as {1,} within a group that `is_ambiguous`, where the group's own count makes it large."""
     kept: list[str] = []
     starts, sizes = [0], [0]  # of each open group
     last_start = last_size = asked = 0
     for piece in _PIECE.finditer(pattern):
-        text = piece[0]
         if piece.lastgroup == "open":
             starts.append(len(kept))
             sizes.append(0)
-        elif piece.lastgroup == "count" and kept:
+        elif piece.lastgroup == "count":
             size = last_size * min(int(piece["most"] or piece["least"]), _LARGEST_AMBIGUOUS)
             if size > _LARGEST_AMBIGUOUS and kept[-1] == ")":
-                asked += 1
-                if asked > _MOST_ASKED or is_ambiguous(_RANGE.sub(r"\1,}", "".join(kept[last_start:]))):
-                    text, size = f"{{{min(int(piece['least']), 1)},}}", last_size
+                asked, loose = asked + 1, [_RANGE.sub(r"\1,}", each) for each in kept[last_start:]]
+                if loose != kept[last_start:] and (asked > _MOST_ASKED or is_ambiguous("".join(loose))):
+                    kept[last_start:] = loose
             sizes[-1] += size - last_size
-        elif text not in ("?", "*", "+"):
+        elif piece[0] not in ("?", "*", "+"):
             is_end = piece.lastgroup == "close" and len(starts) > 1
             last_start, last_size = (starts.pop(), sizes.pop()) if is_end else (len(kept), 1)
             sizes[-1] += last_size
-        kept.append(text)
+        kept.append(piece[0])
     return "".join(kept)
 
 

@@ -1,5 +1,6 @@
 """Strings under a `pattern` or `format`: the rule for their mask, and a test of them that cannot hang."""
 
+import contextlib
 import json
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,8 +17,8 @@ from mlx_engine.grammar.schema.patterns import (
     for_llguidance,
     for_python,
     has_assertions,
-    without_ambiguous_counts,
     without_assertions,
+    without_inner_limits,
     written_out_length,
 )
 from mlx_engine.grammar.tokens import TokenTable
@@ -40,15 +41,22 @@ _IPV6_WITH_IPV4 = rf"^(({_GROUP}:){{6}}|::({_GROUP}:){{0,5}}|{_GAPS})({_BYTE}\.)
 
 @dataclass(frozen=True)
 class Pattern:
+    source: str
     held: str | None  # what a mask can hold of it: all of it, or a pattern that allows more
-    backtracker: Any  # only where the mask cannot hold all of it
+    linear: str | None  # the same for llguidance's check of a finished text, which tries every count
+    needs_backtracking: bool  # for what that leaves out
     length: int  # no less than that of the shortest match
 
     def is_found_in(self, text: str, seconds: float) -> bool:
         """Raises TimeoutError if that cannot be settled in time."""
-        if self.held is not None and not is_allowed(text, (self.held,), ()):
-            return False
-        return not self.backtracker or bool(self.backtracker.search(text, timeout=seconds, concurrent=True))
+        with contextlib.suppress(GrammarError):  # too much work for llguidance
+            is_possible = self.linear is None or is_allowed(text, (self.linear,), ())
+            if not (is_possible and self.needs_backtracking):
+                return is_possible
+        try:
+            return bool(_backtracker(self.source).search(text, timeout=seconds, concurrent=True))
+        except GrammarError:  # only llguidance can read it
+            raise TimeoutError from None
 
 
 @lru_cache(maxsize=1024)
@@ -59,16 +67,19 @@ def read_pattern(source: str) -> Pattern:
     if excess := regex_excess(source):
         raise GrammarError(excess)
     plain = without_assertions(source)
-    loose = without_ambiguous_counts(plain, _is_ambiguous)
-    held = for_llguidance(loose)
-    is_held = not LLMatcher.validate_grammar(f"start: {string_rule((held,), ())}")
-    if is_held and loose == plain and not has_assertions(source):
-        return Pattern(held, None, length)
+    held, linear = for_llguidance(without_inner_limits(plain, _is_ambiguous)), for_llguidance(plain)
+    is_held = not LLMatcher.validate_grammar(f"start: {string_rule((linear,), ())}")
+    if needs_backtracking := has_assertions(source) or not is_held:
+        _backtracker(source)
+    return Pattern(source, held if is_held else None, linear if is_held else None, needs_backtracking, length)
+
+
+@lru_cache(maxsize=1024)
+def _backtracker(source: str) -> Any:
     try:
-        backtracker = regex.compile(for_python(source), cache_pattern=False)
+        return regex.compile(for_python(source), cache_pattern=False)
     except (regex.error, RecursionError, OverflowError) as error:
         raise GrammarError(f"is not a regular expression ({one_line(error)}).") from None
-    return Pattern(held if is_held else None, backtracker, length)
 
 
 def _is_ambiguous(group: str) -> bool:
