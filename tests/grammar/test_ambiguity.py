@@ -138,3 +138,12 @@ def test_forgetting_bounds_the_memory_and_changes_no_answer(monkeypatch):
     texts = ["ab" * 50, "ab" * 50 + "a", "(" * 20_000 + "ab" + ")" * 20_000, "(" * 20_000 + "ab" + ")" * 19_999]
     assert [grammar.matches(text) for text in texts] == [True, False, True, False]
     assert len(grammar._by_bytes._machine._results) < 1000
+
+
+@pytest.mark.parametrize(("seconds", "forgets"), [(0, True), (1000, False)])
+def test_an_idle_grammar_gives_up_its_memory_when_another_grows(monkeypatch, seconds, forgets):
+    monkeypatch.setattr(memo, "_IDLE_SECONDS", seconds)
+    idle, busy = (Grammar.gbnf('root ::= . root . | ""') for _ in range(2))
+    assert all(grammar.matches(WORDS) for grammar in (idle, busy))
+    assert (not idle._by_bytes._machine._results) == forgets
+    assert idle.matches("ab")

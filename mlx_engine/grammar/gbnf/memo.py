@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar, cast
 
@@ -12,9 +13,13 @@ T = TypeVar("T")
 Call = tuple[Any, ...]  # a function, and its arguments after the memo
 Task = Generator[Call, Any, T]  # it yields each call that it needs, and is sent the result
 
-MOST_STEPS = 500_000  # for one token: about a second, and 60 MB
+MOST_STEPS = 500_000  # for one token: about a second, and 100 MB
 _STEPS_REMEMBERED = 250_000
+_STEPS_KEPT_WHEN_IDLE, _IDLE_SECONDS = 25_000, 5  # a server keeps many grammars that it may never use again
 _STEPS_IN_A_TURN = 250  # with the GIL, after which the worker and the server get theirs
+
+_large: "weakref.WeakSet[Memo]" = weakref.WeakSet()
+_large_lock = threading.Lock()
 
 
 class Memo:
@@ -27,6 +32,7 @@ class Memo:
         self.steps = 0
         self._results: dict[Call, Any] = {}
         self._limit = self._end_of_turn = self._forgot_at = 0
+        self._used_at = 0.0
 
     @contextlib.contextmanager
     def working(self, steps: int | None = None) -> Iterator[None]:
@@ -37,8 +43,7 @@ class Memo:
             try:
                 yield
             finally:
-                if self.steps > self._forgot_at + _STEPS_REMEMBERED + self.extra_steps:
-                    self._results, self._forgot_at = {}, self.steps
+                self._tidy()
 
     def spend(self, steps: int) -> None:
         self.steps += steps
@@ -51,9 +56,8 @@ class Memo:
 
     def kept(self, make: Callable[[Any], T]) -> T:
         """What it makes of this memo, until all is forgotten."""
-        if (make,) not in self._results:
-            self._results[make,] = make(self)
-        return cast(T, self._results[make,])
+        results = self._results
+        return cast(T, results.get((make,)) or results.setdefault((make,), make(self)))
 
     def run(self, *call: Any) -> Any:
         results, running = self._results, []
@@ -69,3 +73,18 @@ class Memo:
                     result = results[running.pop()[0]] = end.value
             else:
                 return result
+
+    def _tidy(self) -> None:
+        """Forgets all once there is too much. A memo that becomes large makes the idle large ones forget."""
+        remembered, self._used_at = self.steps - self._forgot_at, time.monotonic()
+        with _large_lock:
+            if remembered > _STEPS_REMEMBERED + self.extra_steps:
+                self._forget()
+            elif remembered > _STEPS_KEPT_WHEN_IDLE and self not in _large:
+                for idle in [other for other in _large if other._used_at < self._used_at - _IDLE_SECONDS]:
+                    idle._forget()
+                _large.add(self)
+
+    def _forget(self) -> None:
+        self._results, self._forgot_at = {}, self.steps
+        _large.discard(self)
