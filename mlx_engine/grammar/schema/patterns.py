@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 from llguidance import regex_to_lark
 
-_LARGEST_AMBIGUOUS = 2000  # pieces, with each count at its most. A mask may have to follow them all at once.
+# In pieces, with each count at its most. A mask may have to follow them all at once. Where turns can end only at some
+# characters, such as spaces, each text gives it a different set to follow, which costs far more.
+_LARGEST_AMBIGUOUS, _LARGEST_UNEVEN = 2000, 600
 _MOST_ASKED = 20
 
 _PIECE = re.compile(
@@ -56,8 +58,16 @@ def without_assertions(pattern: str) -> str:
     return "".join(kept)
 
 
-def without_inner_limits(pattern: str, is_ambiguous: Callable[[str], bool]) -> str:
-    """Writes {1,30} as {1,} within a group that `is_ambiguous`, where the group's own count makes it large."""
+def without_inner_limits(pattern: str, can_split: Callable[[str, str], bool]) -> str:
+    """Writes {1,30} as {1,} within an ambiguous group, where the group's own count makes it large.
+
+    `can_split` says if a text that matches a pattern can be both one turn of a group and two.
+    """
+
+    def is_costly(group: str, size: int) -> bool:
+        # Punctuation is too rare to matter.
+        return can_split("^[0-9A-Za-z ]*$", group) and (size > _LARGEST_AMBIGUOUS or not can_split("^[xX7]*$", group))
+
     kept: list[str] = []
     starts, sizes = [0], [0]  # of each open group
     last_start = last_size = asked = 0
@@ -67,9 +77,9 @@ def without_inner_limits(pattern: str, is_ambiguous: Callable[[str], bool]) -> s
             sizes.append(0)
         elif piece.lastgroup == "count":
             size = last_size * min(int(piece["most"] or piece["least"]), _LARGEST_AMBIGUOUS)
-            if size > _LARGEST_AMBIGUOUS and kept[-1] == ")":
+            if size > _LARGEST_UNEVEN and kept[-1] == ")":
                 asked, loose = asked + 1, [_RANGE.sub(r"\1,}", each) for each in kept[last_start:]]
-                if loose != kept[last_start:] and (asked > _MOST_ASKED or is_ambiguous("".join(loose))):
+                if loose != kept[last_start:] and (asked > _MOST_ASKED or is_costly("".join(loose), size)):
                     kept[last_start:] = loose
             sizes[-1] += size - last_size
         elif piece[0] not in ("?", "*", "+"):

@@ -67,7 +67,7 @@ def read_pattern(source: str) -> Pattern:
     if excess := regex_excess(source):
         raise GrammarError(excess)
     plain = without_assertions(source)
-    held, linear = for_llguidance(without_inner_limits(plain, _is_ambiguous)), for_llguidance(plain)
+    held, linear = for_llguidance(without_inner_limits(plain, _can_split)), for_llguidance(plain)
     is_held = not LLMatcher.validate_grammar(f"start: {string_rule((linear,), ())}")
     if needs_backtracking := has_assertions(source) or not is_held:
         _backtracker(source)
@@ -82,12 +82,9 @@ def _backtracker(source: str) -> Any:
         raise GrammarError(f"is not a regular expression ({one_line(error)}).") from None
 
 
-def _is_ambiguous(group: str) -> bool:
-    """Whether the same words can be both one turn of it and two. Punctuation is too rare to matter."""
+def _can_split(texts: str, group: str) -> bool:
     once, twice = (for_llguidance(f"^{group}{{{turns}}}$") for turns in (1, 2))
-    return "Unsatisfiable" not in LLMatcher.validate_grammar(
-        f"start: {string_rule(('^[0-9A-Za-z ]*$', once, twice), ())}"
-    )
+    return "Unsatisfiable" not in LLMatcher.validate_grammar(f"start: {string_rule((texts, once, twice), ())}")
 
 
 def string_rule(patterns: tuple[str, ...], formats: tuple[str, ...], least: int = 0, most: int | None = None) -> str:
