@@ -1,9 +1,9 @@
 """Refuses expressions for which llguidance would take gigabytes before it first looks at its own limits."""
 
-import contextlib
-import graphlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
+
+from mlx_engine.grammar.dependencies import used_first
 
 MAX_OPTIONAL_PARTS = 5000  # one after another: they cost the square of their number
 MAX_TERMINAL_LENGTH = 500_000
@@ -27,18 +27,13 @@ def lark_excess(text: str) -> str | None:
     terminals = {name: index for index, name in enumerate(names) if name and name.lstrip("_")[:1].isupper()}
     uses = [[terminals[word] for word in body if word in terminals] for body in bodies]
     lengths, optionals = dict[int, int](), dict[str, int]()
-    order = graphlib.TopologicalSorter(dict(enumerate(uses)))
-    with contextlib.suppress(graphlib.CycleError):  # llguidance refuses a cycle by name
-        order.prepare()
-    while ready := order.get_ready():
-        for index in ready:
-            length = sum(map(len, bodies[index])) + sum(lengths[used] for used in uses[index])
-            in_a_row = _most_in_a_row(_lark_parts(bodies[index], optionals))
-            if excess := _excess(length * (names[index] in terminals), in_a_row):
-                return excess
-            if names[index] in terminals:
-                lengths[index], optionals[names[index]] = length, in_a_row
-        order.done(*ready)
+    for index in used_first(dict(enumerate(uses))):  # llguidance refuses a cycle by name
+        length = sum(map(len, bodies[index])) + sum(lengths[used] for used in uses[index])
+        in_a_row = _most_in_a_row(_lark_parts(bodies[index], optionals))
+        if excess := _excess(length * (names[index] in terminals), in_a_row):
+            return excess
+        if names[index] in terminals:
+            lengths[index], optionals[names[index]] = length, in_a_row
     return None
 
 

@@ -1,9 +1,10 @@
-"""A grammar in llguidance's Lark dialect, in which every constraint but recursive GBNF is written."""
+"""A grammar in llguidance's Lark dialect, in which every constraint that it matches is written."""
 
 import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 # Left to force text, llguidance would allow only one way of cutting it into tokens; llama.cpp allows all.
 NO_FORCING = '%llguidance {"no_forcing": true}'
@@ -21,7 +22,7 @@ class Lark:
     text: str
     tokens: tuple[str, ...] = ()  # the names of the control tokens for which `token_rule` stands
 
-    @property
+    @cached_property
     def allows_any_tokens(self) -> bool:
         return NO_FORCING in self.text.splitlines()[:2]
 

@@ -26,7 +26,7 @@ class Memo:
     """Work is counted in steps, so that a limit is the same on every machine."""
 
     def __init__(self, extra_steps: int) -> None:
-        """`extra_steps` are added to each limit."""
+        """`extra_steps` are added to the usual limit, and to what is remembered."""
         self.extra_steps = extra_steps
         self.lock = threading.RLock()
         self.steps = 0

@@ -1,12 +1,12 @@
 """Checks that a grammar's rules can finish, and writes the regular ones into their users."""
 
-import contextlib
 import graphlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import cache
 
 from mlx_engine.errors import GrammarError
+from mlx_engine.grammar.dependencies import used_first
 from mlx_engine.grammar.gbnf import nodes
 from mlx_engine.grammar.gbnf.nodes import Node
 
@@ -28,15 +28,10 @@ def inlined(rules: Rules) -> dict[str, Node]:
             return regular.get(node.value, node)
         return node if node.is_regular or not node.items else nodes.rebuild(node, map(inline, node.items))
 
-    order = graphlib.TopologicalSorter({name: _names(body) for name, body in rules.items()})
-    with contextlib.suppress(graphlib.CycleError):  # it still gives every rule that leads to no cycle
-        order.prepare()
-    while ready := order.get_ready():
-        for name in ready:
-            body = inline(rules[name])
-            if body.is_regular and body.depth <= _DEEPEST_INLINED:
-                regular[name] = body
-        order.done(*ready)
+    for name in used_first({name: _names(body) for name, body in rules.items()}):
+        body = inline(rules[name])
+        if body.is_regular and body.depth <= _DEEPEST_INLINED:
+            regular[name] = body
     return {name: inline(body) for name, body in rules.items()}
 
 

@@ -1,4 +1,4 @@
-"""GBNF with recursion or token references, which llguidance's lexer cannot match."""
+"""GBNF that llguidance's lexer cannot take: it has recursion, token references or too many repeats."""
 
 from collections.abc import Mapping
 

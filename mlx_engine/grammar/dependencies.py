@@ -1,0 +1,18 @@
+"""Puts a grammar's definitions in an order in which each follows those that it uses."""
+
+import contextlib
+import graphlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def used_first(uses: Mapping[T, Iterable[T]]) -> Iterator[T]:
+    """Leaves out those that lead to a cycle."""
+    order = graphlib.TopologicalSorter(uses)
+    with contextlib.suppress(graphlib.CycleError):
+        order.prepare()
+    while ready := order.get_ready():
+        yield from ready
+        order.done(*ready)
