@@ -383,3 +383,10 @@ def test_numbers_on_trial_come_out_alike_alone_and_in_a_batch_with_guesses(check
         assert reason == "error" or len(text) <= case["max_tokens"]
         assert reason != "stop" or Grammar.json_schema(case["schema"]).matches(text)
     assert {"stop", "length"} <= {reason for _, reason in alone}
+
+
+@pytest.mark.parametrize("step", [9973, 123456789, 2**31 - 1, 10**300, 0.123456789, 1234.5678, 5e-324])
+def test_any_multiple_of_compiles_and_is_held_or_checked(step):
+    grammar = Grammar.json_schema({"type": "number", "multipleOf": step})
+    assert grammar.matches(json.dumps(2 * step))
+    assert step < 1e-300 or not grammar.matches("7")

@@ -12,6 +12,7 @@ from typing import Any, Self
 from mlx_engine.grammar.schema.strings import json_rule
 
 _MOST_LISTED = 2000
+_LARGEST_HELD_STEP = 10_000  # llguidance makes a state for each remainder. A larger multipleOf is left to the checker.
 _MOST_RESPELT = 256
 _LARGEST = sys.float_info.max
 _LARGEST_EXACT = 2**53 - 1  # llguidance holds its bounds as floats
@@ -59,7 +60,7 @@ class Number:
         if step and self._multiples.stop - self._multiples.start <= _MOST_LISTED:
             listed = [_spelt(count * step, fraction) for count in self._multiples]
             return _terminal(listed + [r"-0\.0+"] * (0 in self._multiples and bool(fraction)))
-        if step and step.denominator == 1 and 1 < step < 2**31:
+        if step and step.denominator == 1 and 1 < step <= _LARGEST_HELD_STEP:
             bounds = zip(("minimum", "maximum"), self.integers, strict=True)
             exact = {name: bound for name, bound in bounds if abs(bound) <= _LARGEST_EXACT}
             return json_rule({"type": "integer", "multipleOf": step.numerator, **exact})
