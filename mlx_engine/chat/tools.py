@@ -82,10 +82,9 @@ def _read_schema(text: str, is_strict: bool) -> "JsonSchema":
 
     schema = json.loads(text)
     schema.pop("nullable", None)  # a call always has an object
-    listed, required = schema.get("properties"), schema.get("required", [])
     is_plain = schema.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref", "patternProperties"))
-    if is_plain and isinstance(listed, dict) and isinstance(required, list) and all(str(k) in listed for k in required):
-        schema.setdefault("additionalProperties", False)  # the function would not expect another argument
+    if is_plain and schema.get("properties") == {} and not schema.get("required"):
+        schema.setdefault("additionalProperties", False)  # elsewhere, empty properties leave an object open
     return JsonSchema(schema, is_lenient=not is_strict)
 
 

@@ -155,7 +155,7 @@ def _schema_grammar(text: str, model: Any) -> Grammar:
     from mlx_engine.grammar.schema.rules import Rules
     from mlx_engine.grammar.schema.schema import JsonSchema
 
-    schema, rules = JsonSchema(json.loads(text), closes_objects=model is not None), Rules("value", keeps_order=True)
+    schema, rules = JsonSchema(json.loads(text)), Rules("value", keeps_order=True)
     lines = [*[lark.NO_FORCING] * (not schema.may_force), f"start: {rules.add(schema.root)}", *rules.lines]
     return Grammar(lark.Lark("\n".join(lines)), schema, model)
 

@@ -166,6 +166,45 @@ def test_a_class_of_characters_is_read_as_in_javascript(before, pattern, good):
     assert "".join(char for char in "\n&+,-./1[]^abcd" if grammar.matches(dumps(char))) == good
 
 
+_A = {"properties": {"a": {}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "keys"),
+    [
+        (_A, "a"),
+        (_A | {"additionalProperties": True}, "abc"),
+        (_A | {"additionalProperties": {"type": "integer"}}, "abc"),
+        (_A | {"unevaluatedProperties": False}, "a"),
+        (_A | {"patternProperties": {"^b": {}}}, "ab"),
+        (_A | {"propertyNames": {"pattern": "[ab]"}}, "ab"),
+        (_A | {"dependentRequired": {"x": ["b"]}}, "ab"),
+        (
+            _A | {"if": {"required": ["a"]}, "then": {"$ref": "#/$defs/b"}, "$defs": {"b": {"properties": {"b": {}}}}},
+            "ab",
+        ),
+        ({"allOf": [_A, {"properties": {"b": {}}}]}, "ab"),
+        (_A | {"anyOf": [{"properties": {"b": {}}}, {"type": "null"}]}, "ab"),
+        ({"properties": {}}, "abc"),
+        ({"type": "object"}, "abc"),
+    ],
+    ids=range(12),
+)
+def test_an_object_that_lists_its_keys_gets_no_others_unless_it_asks(schema, keys):
+    grammar = Grammar.json_schema(schema)
+    assert "".join(key for key in "abc" if grammar.matches(dumps({"a": 1, key: 1}))) == keys
+
+
+@pytest.mark.parametrize("needs", [{"required": ["b"]}, {"minProperties": 2}], ids=str)
+def test_an_object_may_have_the_unlisted_keys_that_it_needs(needs):
+    assert Grammar.json_schema(_A | needs).matches('{"a": 1, "b": 2}')
+
+
+def test_a_model_with_no_fields_gets_no_keys():
+    grammar = Grammar.json_schema(pydantic.create_model("Empty"))
+    assert (grammar.matches("{}"), grammar.matches('{"a": 1}')) == (True, False)
+
+
 def test_whitespace_is_fixed():
     grammar = Grammar.json_schema({"type": "object"})
     texts = ['{"a": [1, 2]}', '{"a":[1,2]}', '{ "a": [1, 2]}', '{"a": [1, 2]}\n']
@@ -173,7 +212,8 @@ def test_whitespace_is_fixed():
 
 
 def test_an_escaped_key_cannot_smuggle_a_value_past_its_property():
-    assert not Grammar.json_schema({"properties": {"age": {"type": "integer"}}}).matches(r'{"\u0061ge": "x"}')
+    grammar = Grammar.json_schema({"properties": {"age": {"type": "integer"}}, "additionalProperties": True})
+    assert not grammar.matches(r'{"\u0061ge": "x"}')
 
 
 @pytest.mark.parametrize("string", [{"const": "a\x01b"}, {"pattern": r"^a\x01b$"}])
@@ -236,4 +276,4 @@ def test_no_invalid_instance_of_the_json_schema_suite_is_accepted(shared):
             accepted += len(matched)
             wrong += [(file.name, group["description"], case["data"]) for case in matched if not case["valid"]]
     assert wrong == []
-    assert accepted > 480
+    assert accepted >= 480  # a valid object with a key that its schema does not list is not among them

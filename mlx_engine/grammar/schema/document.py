@@ -56,11 +56,11 @@ class Document:
     """`root` has every target of a $ref, itself included, in one flat $defs.
 
     `is_lenient` passes over what says nothing that could be checked: an unknown keyword or format, and a $ref that
-    leads nowhere. `closes_objects` forbids unlisted keys wherever the schema is silent, as suits a pydantic model.
+    leads nowhere.
     """
 
-    def __init__(self, schema: Any, is_lenient: bool = False, closes_objects: bool = False) -> None:
-        self._is_lenient, self._closes_objects = is_lenient, closes_objects
+    def __init__(self, schema: Any, is_lenient: bool = False) -> None:
+        self._is_lenient = is_lenient
         self._names: dict[int, str] = {}
         self._pending: list[tuple[str, Any, Any, str]] = []
         self._seen_keywords: set[str] = set()
@@ -75,6 +75,19 @@ class Document:
 
     def target(self, reference: str) -> Any:
         return self._targets[reference.removeprefix("#/$defs/")]
+
+    def applied_with(self, schemas: list[Any]) -> list[dict[str, Any]]:
+        """The schemas, and each of their branches and conditions that may apply to the same value."""
+        found: dict[int, dict[str, Any]] = {}
+        unread = schemas[::-1]
+        while unread:
+            schema = unread.pop()
+            if isinstance(schema, dict) and id(schema) not in found:
+                found[id(schema)] = schema
+                unread += reversed(_branches(schema))
+                if "$ref" in schema:
+                    unread.append(self.target(schema["$ref"]))
+        return list(found.values())
 
     def _refer(self, target: Any, resolver: Any, path: str) -> str:
         if id(target) not in self._names:
@@ -114,8 +127,6 @@ class Document:
         if isinstance(tag := schema.get("discriminator"), dict) and isinstance(tag.get("propertyName"), str):
             # pydantic leaves a tag with a default out of `required`, yet cannot parse the union without it.
             result["required"] = [*result.get("required", ()), tag["propertyName"]]
-        if self._closes_objects and "properties" in result:
-            result.setdefault("additionalProperties", False)
         return {"anyOf": [result, {"type": "null"}]} if schema.get("nullable") is True else result
 
     def _read_strings(self, schema: dict[str, Any], path: str) -> None:
@@ -190,7 +201,16 @@ def _same_value(schema: Any) -> Iterator[str]:
     if isinstance(schema, dict):
         if "$ref" in schema:
             yield schema["$ref"].removeprefix("#/$defs/")
-        parts = [part for key in ("allOf", "anyOf", "oneOf") for part in schema.get(key, ())]
-        parts += [*map(schema.get, ("not", "if", "then", "else")), *schema.get("dependentSchemas", {}).values()]
-        for part in parts:
+        for part in _branches(schema):
             yield from _same_value(part)
+
+
+def conditions(schema: dict[str, Any]) -> list[Any]:
+    """The parts of a schema that apply to only some of its values."""
+    parts = [schema[key] for key in ("if", "then", "else") if key in schema]
+    return [*parts, *schema.get("dependentSchemas", {}).values()]
+
+
+def _branches(schema: dict[str, Any]) -> list[Any]:
+    parts = [part for key in ("allOf", "anyOf", "oneOf") for part in schema.get(key, ())]
+    return [*parts, schema.get("not"), *conditions(schema)]

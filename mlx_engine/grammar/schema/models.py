@@ -36,6 +36,8 @@ def parse(model: Any, text: str) -> Any:
 class _Corrected(GenerateJsonSchema):
     def generate_inner(self, schema: Any) -> dict[str, Any]:
         result = super().generate_inner(schema)
+        if result.get("properties") == {}:  # a model with no fields would drop any key
+            result.setdefault("additionalProperties", False)
         if version := re.fullmatch("uuid([1-8])", result.get("format", "")):
             result |= {"format": "uuid", "pattern": f"^.{{14}}{version[1]}.{{4}}[89ab]"}
         elif result.get("format") in _WIDER:

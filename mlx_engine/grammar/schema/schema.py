@@ -13,8 +13,8 @@ _LONGEST_FORCED = 4096  # llguidance writes out all of a forced text at once, at
 
 
 class JsonSchema:
-    def __init__(self, schema: Any, is_lenient: bool = False, closes_objects: bool = False) -> None:
-        document = Document(schema, is_lenient, closes_objects)
+    def __init__(self, schema: Any, is_lenient: bool = False) -> None:
+        document = Document(schema, is_lenient)
         self._checker = Checker(document)
         shapes = Shapes(document, self._checker)
         self.root = shapes.root

@@ -14,13 +14,14 @@ from llguidance import LLMatcher
 
 from mlx_engine.errors import GrammarError
 from mlx_engine.grammar.schema.checker import Checker, identity
-from mlx_engine.grammar.schema.document import TYPES, Document
+from mlx_engine.grammar.schema.document import TYPES, Document, conditions
 from mlx_engine.grammar.schema.numbers import Number
 from mlx_engine.grammar.schema.strings import read_pattern, string_rule
 
 MAX_STEPS = 200_000
 _STEPS_A_PATTERN = 50
 _STRING = {"type": "string"}
+_ABOUT_OTHER_KEYS = ("additionalProperties", "unevaluatedProperties", "propertyNames")
 _NO_COUNT = 2**31  # a count that no reply can reach
 
 
@@ -182,7 +183,11 @@ class Shapes:
         names = [self._followed(schema) for schema in _each(parts, "propertyNames")]
         only = self._constants([schema for schema in names if isinstance(schema, dict)])
         listed = [key for keys in (*_each(parts, "properties"), required, only or ()) for key in keys]
-        keys = list(dict.fromkeys(key for key in listed if isinstance(key, str)))
+        least, most = _counts(parts, "Properties")
+        is_closed = _is_closed(parts, needs_more=least > len(set(filter(_is_key, listed))))
+        if is_closed:
+            listed += self._keys_in_conditions(parts)
+        keys = list(dict.fromkeys(filter(_is_key, listed)))
         allowed = set(self._checker.valid_among(keys, names))
         members = {key: self._shape(self._of_key(key, parts) if key in allowed else [False]) for key in keys}
         # A key that matches a pattern may also take the place of an additional one. The checker sees to that.
@@ -194,10 +199,21 @@ class Shapes:
         others = tuple(
             (self._shape([_STRING, *names, *(key for key, _ in way)]), self._shape([value for _, value in way]))
             for way in (product(*ways) if only is None else ())
+            if not is_closed or any(key is not True for key, _ in way)
         )
-        least, most = _counts(parts, "Properties")
         is_possible = most is None or most >= max(least, len(set(required)))
         return Object(members, frozenset(required), others, least, most) if is_possible else None
+
+    def _keys_in_conditions(self, parts: Parts) -> list[str]:
+        """A closed object may still have the keys that `then` or a dependency asks for."""
+        conditional = self._document.applied_with([schema for part in parts for schema in conditions(part)])
+        self._spend(len(conditional))
+        keys: list[str] = []
+        for schema in (*parts, *conditional):
+            keys += [*schema.get("properties", ()), *schema.get("required", ())]
+            for needed in schema.get("dependentRequired", {}).values():
+                keys += needed
+        return keys
 
     def _of_key(self, key: str, parts: Parts) -> list[Any]:
         schemas = []
@@ -212,6 +228,16 @@ class Shapes:
 
 def _each(parts: Parts, keyword: str) -> list[Any]:
     return [part[keyword] for part in parts if keyword in part]
+
+
+def _is_key(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _is_closed(parts: Parts, needs_more: bool) -> bool:
+    """An object that lists its keys gets no others unless it asks for them. A model would invent keys without end."""
+    allows_others = any(part.get(keyword, False) is not False for part in parts for keyword in _ABOUT_OTHER_KEYS)
+    return any(_each(parts, "properties")) and not (allows_others or needs_more)
 
 
 def _as_typed(value: Any, kinds: set[str]) -> Any:
