@@ -3,6 +3,8 @@
 import traceback
 import unicodedata
 
+LONGEST_QUOTE = 80  # characters of a model's text in a message
+
 
 class EngineError(Exception):
     """The base of all the engine's errors. The message says what was wrong and what to do."""
@@ -54,7 +56,7 @@ class GrammarError(EngineError):
 
 
 class BrokenSchemaError(GrammarError):
-    """A finished value breaks a part of its schema that no mask can hold."""
+    """The model wrote a value that its schema cannot hold."""
 
 
 class SlowGrammarError(GrammarError):

@@ -1,8 +1,10 @@
 """A tiny model that wants to say what the test tells it to, in a real family's template and markers."""
 
 import json
+from collections import Counter
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_engine.bench.synthetic import write_byte_tokenizer
 from mlx_engine.sample.sampler import Sampler
@@ -75,21 +77,30 @@ def script(monkeypatch, engine, text):
     monkeypatch.setattr(Sampler, "submit", submit)
 
 
-def follow(monkeypatch, engine, goes_on):
-    """From now on each reply's logits favour the first token of `goes_on(its text so far)`, or EOS if that is empty."""
-    tokenizer, texts = engine.tokenizer, {}
+def believe(monkeypatch, engine, beliefs):
+    """From now on the model means to write one of the texts in `beliefs`, each with its probability, and then EOS.
+
+    Once a reply has left them all, the logits are the random model's own.
+    """
+    meant = [([*_with_markers(engine.tokenizer, text), 3], chance) for text, chance in beliefs.items()]
+    replies = {}
 
     def draws(reply, guesses):
         for index, draw in enumerate(made := _draws(reply, guesses)):
-            tokens = [*reply.tokens[reply.prompt_length :], *guesses[:index]]
-            texts[draw.seed, draw.position] = b"".join(map(tokenizer.id_to_bytes, tokens)).decode(errors="replace")
+            replies[draw.seed, draw.position] = [*reply.tokens[reply.prompt_length :], *guesses[:index]]
         return made
 
     def submit(sampler, logits, draws):
-        for index, draw in enumerate(draws):
-            wanted = _with_markers(tokenizer, goes_on(texts[draw.seed, draw.position]))
-            logits = logits.at[index, wanted[0] if wanted else 3].add(mx.array(100.0))
-        return _submit(sampler, logits, draws)
+        rows = np.array(logits)
+        for row, draw in zip(rows, draws, strict=True):
+            written, chances = replies.get((draw.seed, draw.position)), Counter()
+            for tokens, chance in meant:
+                if written is not None and tokens[: len(written)] == written:
+                    chances[tokens[len(written)]] += chance
+            if chances:
+                row -= 30
+                row[list(chances)] = np.log(list(chances.values()))
+        return _submit(sampler, mx.array(rows), draws)
 
     monkeypatch.setattr(Generation, "draws", draws)
     monkeypatch.setattr(Sampler, "submit", submit)

@@ -1,3 +1,5 @@
+import contextlib
+
 import mlx.core as mx
 import pytest
 from mlx_lm.convert import convert
@@ -66,3 +68,20 @@ def test_nothing_of_the_tool_instructions_leaks_into_a_call(smol):
     person = tool("record_person", {"name": {"type": "string"}, "age": {"type": "integer"}}, required=["name", "age"])
     response = smol.chat("Bob is 31", tools=[person], tool_choice="required", parallel_tool_calls=False)
     assert calls(response) == [("record_person", {"name": "Bob", "age": 31})]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "field", "value"),
+    [
+        ("The meeting is on 14 March 2027.", {"date": {"type": "string", "format": "date"}}, "2027-03-14"),
+        ("The train leaves at 7:45 in the morning.", {"time": {"type": "string", "pattern": r"^\d\d:\d\d$"}}, "07:45"),
+        ("The player is 150 years old.", {"age": {"type": "integer", "maximum": 120}}, None),
+    ],
+    ids=["date", "time", "bound"],
+)
+def test_a_schema_does_not_turn_a_right_answer_into_a_wrong_one(smol_folder, prompt, field, value):
+    schema = {"type": "object", "properties": field, "required": list(field)}
+    with mlx_engine.load(smol_folder) as engine:
+        response = engine.chat(f"Extract as JSON: {prompt}", schema=schema, temperature=0)
+        with pytest.raises(mlx_engine.GrammarError, match="150 for") if value is None else contextlib.nullcontext():
+            assert response.parsed == dict.fromkeys(field, value)

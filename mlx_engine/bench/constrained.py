@@ -9,6 +9,7 @@ from mlx_engine.bench.contest import Arena
 from mlx_engine.bench.prompts import JSON_GBNF, PEOPLE, PERSON, PROSE, take
 from mlx_engine.bench.results import Result, interleave, seconds
 from mlx_engine.bench.single import rates
+from mlx_engine.bench.tasks import EXTRACTIONS, extraction_prompt
 from mlx_engine.chat.tokenizer import Tokenizer
 from mlx_engine.errors import ModelLoadError
 from mlx_engine.grammar.grammar import Grammar
@@ -45,11 +46,20 @@ def _mask_times(constraint: Matcher, replies: list[list[int]]) -> list[float]:
 
 
 def decode(arena: Arena) -> Iterator[Result]:
-    """The same prose with and without a grammar that allows it, so that only the masks differ."""
+    """With no guesses on either side, so that only the cost of the constraint differs."""
     contest = arena.stored
+    encode = contest.engine.tokenizer.encode_chat
     grammar = Grammar.gbnf('root ::= ([^{}] | "{" root "}")*')
-    prompts = [contest.engine.tokenizer.encode_chat(text) for text in take(PROSE, 2 * arena.repeats)]
     held, free = interleave(
-        lambda p: contest.ours(p, 24, False, grammar=grammar), lambda p: contest.ours(p, 24, False), prompts
+        lambda prompt: contest.ours(prompt, 24, drafts=False, grammar=grammar),
+        lambda prompt: contest.ours(prompt, 24, drafts=False),
+        [encode(text) for text in take(PROSE, 2 * arena.repeats)],
     )
-    yield rates(f"constrained against our unconstrained, {contest.label}", held, free, 0.95)
+    yield rates(f"prose under GBNF against our unconstrained, {contest.label}", held, free, 0.95)
+    # Here the mask changes with nearly every token, and numbers are held back.
+    held, free = interleave(
+        lambda case: contest.ours(case[0], 48, drafts=False, schema=case[1]),
+        lambda case: contest.ours(case[0], 48, drafts=False),
+        [(encode(extraction_prompt(text, schema)), schema) for text, schema in EXTRACTIONS],
+    )
+    yield rates(f"JSON under a schema against our unconstrained, {contest.label}", held, free, 0.95)

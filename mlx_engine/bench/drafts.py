@@ -1,6 +1,5 @@
 """Rows in which drafts can save passes."""
 
-import json
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,7 +14,7 @@ from mlx_engine.bench.contest import Arena, Run, fetch, run_ours, their_model, w
 from mlx_engine.bench.prompts import PROSE, take
 from mlx_engine.bench.results import Result, interleave
 from mlx_engine.bench.single import LEVEL, race, rates
-from mlx_engine.bench.tasks import EDITS, EXTRACTIONS
+from mlx_engine.bench.tasks import EDITS, EXTRACTIONS, extraction_prompt
 from mlx_engine.engine import load
 from mlx_engine.grammar.grammar import Grammar
 from mlx_engine.grammar.matcher import Matcher
@@ -47,8 +46,8 @@ def extraction(arena: Arena) -> Iterator[Result]:
     table = TokenTable.of_model(engine.tokenizer, engine.model.rows, engine.model.eos_ids)
 
     def prepared(text: str, schema: dict[str, Any]) -> tuple[list[int], Grammar, Matcher]:
-        request = f"{text}\n\nExtract the details as JSON with the keys {json.dumps(schema['required'])}."
-        return engine.tokenizer.encode_chat(request), (grammar := Grammar.json_schema(schema)), grammar.compile(table)
+        grammar = Grammar.json_schema(schema)
+        return engine.tokenizer.encode_chat(extraction_prompt(text, schema)), grammar, grammar.compile(table)
 
     ours, theirs = interleave(
         lambda case: contest.ours(case[0], 128, grammar=case[1]),

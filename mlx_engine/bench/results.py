@@ -24,7 +24,9 @@ class Result:
 
     @property
     def scores(self) -> Sequence[float]:
-        return [a / b for a, b in zip(self.ours, self.baseline, strict=True)] if self.baseline else self.ours
+        if not self.baseline:
+            return self.ours
+        return [ours / (theirs or 1) for ours, theirs in zip(self.ours, self.baseline, strict=True)]  # a count may be 0
 
     @property
     def is_met(self) -> bool | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import version
 
 from mlx_engine.bench import (
+    answers,
     batched,
     constrained,
     data,
@@ -46,6 +47,7 @@ FULL: Groups = {
     "startup": overheads.startup,
     "masks": constrained.masks,
     "constrained": constrained.decode,
+    "answers": answers.answers,
 }
 OF_A_SHAPE: Groups = {"decode": single.random_weights, "prefill": single.prefill, "batch": batched.random_weights}
 

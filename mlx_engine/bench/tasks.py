@@ -1,5 +1,6 @@
 """Tasks in which guesses can pay. They are model-written, and nothing in the engine was tuned on them."""
 
+import json
 from typing import Any
 
 EDITS = (
@@ -79,3 +80,7 @@ EXTRACTIONS = (
     ("Come to the Winter Book Fair in the Corn Exchange on Sunday from 10:00. Entry is 3 euros.", _EVENT),
     ("The TrailLite backpack is comfortable but the zip sticks. Four stars.", _REVIEW),
 )
+
+
+def extraction_prompt(text: str, schema: dict[str, Any]) -> str:
+    return f"{text}\n\nExtract the details as JSON with the keys {json.dumps(schema['required'])}."

@@ -3,17 +3,21 @@
 import re
 import secrets
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import regex
 
 from mlx_engine.chat.dialect import Dialect
 from mlx_engine.chat.formats import harmony
-from mlx_engine.chat.formats.calling import BLANK, PROSE, Arguments
+from mlx_engine.chat.formats.calling import BLANK, PROSE
 from mlx_engine.chat.prompt import Reasoning
 from mlx_engine.chat.tools import Tool
 from mlx_engine.errors import EngineError
 from mlx_engine.response.chunks import ToolCall, ToolCallDelta
 from mlx_engine.text.stream import Beginnings
+
+if TYPE_CHECKING:
+    from mlx_engine.grammar.schema.reader import Reader
 
 
 @dataclass
@@ -36,9 +40,26 @@ class Splitter:
         self._read = {"none": self._answer_start, "begun": self._label}.get(reasoning, self._start)
         self._held, self._is_thinker = "", dialect.can_think
         self._call_id, self._name, self._written = "", "", list[str]()  # of the call that is being written
-        self._arguments: Arguments | None = None
+        self._arguments: Reader | None = None
         self.has_calls = False
         self.is_cut_short = False  # set before the final push, if so
+
+    @property
+    def arguments(self) -> "Reader | None":
+        """The reader of a call's arguments, while those are being written."""
+        return self._arguments if self._read == self._call_arguments else None
+
+    @property
+    def is_at_answer(self) -> bool:
+        """Whether the next text may be the answer's, with none before it held back."""
+        return not self._held and self._read in (self._start, self._answer_start, self._answer)
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._read in (self._label, self._reasoning)
+
+    def sign_of(self, token: str) -> str | None:
+        return self._signs.get(token)
 
     def push(self, text: str, token: str = "", final: bool = False) -> Pieces:
         """Takes the text that `token` completed."""
@@ -162,6 +183,10 @@ class ChannelSplitter(Splitter):
     """For a reply that is a run of messages, each under a header."""
 
     _begun: frozenset[bool] = frozenset()  # of reasoning and the answer
+
+    @property
+    def is_at_answer(self) -> bool:
+        return self._read == self._message and not self._is_thought
 
     def _start(self, pieces: Pieces, final: bool) -> bool:
         header, found, body = self._held.partition(self._sign(harmony.MESSAGE))

@@ -1,5 +1,7 @@
 """Turns a reply's tokens into the chunks that its reader gets."""
 
+from typing import TYPE_CHECKING
+
 from mlx_engine.chat.splitter import Pieces
 from mlx_engine.chat.turn import ReplyForm
 from mlx_engine.errors import GrammarError
@@ -9,6 +11,10 @@ from mlx_engine.response.channel import Channel
 from mlx_engine.response.chunks import Chunk, FinishReason, TokenLogprob
 from mlx_engine.text.stream import StopFilter
 from mlx_engine.text.tokenizer import TextTokenizer
+from mlx_engine.text.vocabulary import THINK_TAGS
+
+if TYPE_CHECKING:
+    from mlx_engine.grammar.schema.reader import Reader
 
 
 class Writer:
@@ -28,7 +34,10 @@ class Writer:
         self._grammar, self._schema = form.answer, form.answer.schema if form.answer else None
         self._text = tokenizer.stream(continuation=not starts_text)
         self._splitter = form.splitter()
+        self._answer = self._schema.reader() if self._schema else None
         self._order = self._schema.key_order() if self._schema else None
+        self._call_opening = form.dialect.calling.opening if form.dialect else None
+        self._has_begun = form.is_within_text  # its text, with more than white space
         self._stops = StopFilter(options.stop)
         self._no_logprobs = None if options.logprobs is None else ()
         self.token_count = 0
@@ -37,10 +46,30 @@ class Writer:
     def stop_string(self) -> str | None:
         return self._stops.stopped
 
-    def add(self, token: int, logprobs: list[tuple[int, float]] | None) -> bool:
-        """True if the token completed a stop string."""
+    @property
+    def reader(self) -> "Reader | None":
+        """Of the value under a schema that the next token belongs to, if there is one."""
+        if self._splitter is None or self._splitter.is_at_answer:
+            return self._answer
+        return self._splitter.arguments
+
+    def sign_of(self, token: int) -> str | None:
+        """The character by which a reader knows a marker's token."""
+        return self._splitter.sign_of(self._tokenizer.id_to_token(token)) if self._splitter else None
+
+    def may_be_text(self, marker: int) -> bool:
+        """At the start of a reply, <think> is meant as a marker. So is a call's opening within reasoning."""
+        name = self._tokenizer.id_to_token(marker)
+        if name in THINK_TAGS:
+            return self._has_begun
+        return not (name == self._call_opening and self._splitter and self._splitter.is_reasoning)
+
+    def add(self, token: int, logprobs: list[tuple[int, float]] | None, text: str | None = None) -> bool:
+        """True if the token completed a stop string. `text`, if given, stands in for the token's own."""
         self.token_count += 1
-        pieces = self._pieces(self._text.push(token), self._tokenizer.id_to_token(token), final=False)
+        text = self._text.push(token) if text is None else text
+        self._has_begun |= bool(text.strip())
+        pieces = self._pieces(text, self._tokenizer.id_to_token(token), final=False)
         entry = (TokenLogprob.of(logprobs, self._tokenizer.id_to_bytes),) if logprobs else None
         calls = tuple(pieces.calls), tuple(pieces.deltas)
         self._channel.send(Chunk(pieces.text, (token,), entry, pieces.reasoning, *calls))
@@ -69,7 +98,11 @@ class Writer:
 
     def _pieces(self, text: str, token: str, final: bool) -> Pieces:
         pieces = self._splitter.push(text, token, final) if self._splitter else Pieces(text=text)
-        pieces.text = self._stops.push(self._order.push(pieces.text, final) if self._order else pieces.text, final)
+        if self._answer:
+            pieces.text, _ = self._answer.push(pieces.text)
+        if self._order:
+            pieces.text = self._order.push(pieces.text, final)
+        pieces.text = self._stops.push(pieces.text, final)
         return pieces
 
     def _is_whole_when_cut(self, answer: str) -> bool:

@@ -54,7 +54,7 @@ class Grammar:
 
     @classmethod
     def json_schema(cls, source: Schema) -> "Grammar":
-        """From a JSON Schema or a pydantic model. Replies use `", "` and `": "`, and no other whitespace."""
+        """From a JSON Schema or a pydantic model. A reply's text is spaced as json.dumps does."""
         model: Any = source if isinstance(source, type) and hasattr(source, "model_json_schema") else None
         if model is None and not isinstance(source, Mapping | bool):
             raise GrammarError(f"A schema must be a dict or a pydantic model, not {reprlib.repr(source)}.")
@@ -105,7 +105,7 @@ class Grammar:
         if any(isinstance(token, int) for token in self.source.tokens):
             raise GrammarError("Token ids mean nothing without a model, so text cannot be checked against them.")
         pattern = "|".join(re.escape(str(name)) for name in self.source.tokens) or "(?!)"
-        matcher, offset, deadline = self._by_bytes.fork(), 0, time.thread_time() + seconds
+        matcher, offset, deadline = self._for_text.fork(), 0, time.thread_time() + seconds
         for index, piece in enumerate(re.split(f"({pattern})", text)):
             if not (index % 2 and matcher.accept_prefix([256 + self.source.tokens.index(piece)])):
                 data = piece.encode(errors="surrogatepass")
@@ -143,6 +143,13 @@ class Grammar:
         """With no model, each token that is named stands for its own spelling."""
         return self._matcher(TokenTable.of_bytes(self.source.tokens))
 
+    @cached_property
+    def _for_text(self) -> Matcher:
+        """A schema's mask leaves white space to the model, but a finished text has one spelling."""
+        if self.schema is None:
+            return self._by_bytes
+        return LarkMatcher(_schema_lark(self.schema, is_for_text=True), TokenTable.of_bytes())
+
     def _matcher(self, table: TokenTable) -> Matcher:
         return (
             LarkMatcher(self.source, table) if isinstance(self.source, lark.Lark) else GbnfMatcher(self.source, table)
@@ -151,13 +158,19 @@ class Grammar:
 
 @lru_cache(maxsize=32)  # `schema=Person` on each of many requests compiles once
 def _schema_grammar(text: str, model: Any) -> Grammar:
-    # jsonschema is slow to import, and most requests have no schema.
-    from mlx_engine.grammar.schema.rules import Rules
-    from mlx_engine.grammar.schema.schema import JsonSchema
+    from mlx_engine.grammar.schema.schema import JsonSchema  # slow to import, and most requests have no schema
 
-    schema, rules = JsonSchema(json.loads(text)), Rules("value", keeps_order=True)
-    lines = [*[lark.NO_FORCING] * (not schema.may_force), f"start: {rules.add(schema.root)}", *rules.lines]
-    return Grammar(lark.Lark("\n".join(lines)), schema, model)
+    schema = JsonSchema(json.loads(text))
+    return Grammar(_schema_lark(schema, is_for_text=False), schema, model)
+
+
+def _schema_lark(schema: "JsonSchema", is_for_text: bool) -> lark.Lark:
+    from mlx_engine.grammar.schema.rules import Rules  # slow to import
+
+    rules = Rules("value", keeps_order=True, is_for_text=is_for_text)
+    start = f"start: {rules.add(schema.root)}"
+    options = [] if schema.may_force else [lark.NO_FORCING]
+    return lark.Lark("\n".join([*options, start, *rules.lines]))
 
 
 def _models() -> Any:

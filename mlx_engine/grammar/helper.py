@@ -1,15 +1,19 @@
-"""The work that a constraint needs between two tokens. It runs on a helper thread, since it can take seconds.
+"""Runs the work that a constraint needs between two tokens on a thread of its own, since it can take seconds.
 
 The worker waits a moment for it. If it is not done by then, its reply sits out passes and the others go on.
 """
 
+import contextlib
+import queue
+import threading
 import time
 from collections.abc import Callable
-from concurrent import futures
-from typing import Generic, TypeVar
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from mlx_engine.errors import GrammarError, SlowGrammarError
-from mlx_engine.grammar.matcher import Mask, Matcher
+from mlx_engine.grammar.matcher import Matcher
+from mlx_engine.picks import Mask
 
 T = TypeVar("T")
 
@@ -19,20 +23,43 @@ _SLOW_IN_A_ROW = 3  # after which the worker does not wait at all
 _MOST_SECONDS, _TIMED_JOBS = 10, 20  # an ambiguous grammar's masks get slower with every token, without end
 
 
-class Helper(Generic[T]):
-    """Runs one reply's jobs, one at a time."""
+class JobThread:
+    """Runs jobs in order. Python's own pools take no more work once the main thread has ended."""
 
-    def __init__(self, pool: futures.Executor) -> None:
-        self._pool = pool
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._run, name="mlx-engine-constraint", daemon=True).start()
+
+    def submit(self, work: Callable[[], T]) -> "Future[T]":
+        job: Future[T] = Future()
+        self._jobs.put((work, job))
+        return job
+
+    def close(self) -> None:
+        """The thread ends after the jobs that it has."""
+        self._jobs.put(None)
+
+    def _run(self) -> None:
+        for work, job in iter(self._jobs.get, None):
+            try:
+                job.set_result(work())
+            except BaseException as error:  # a panic in llguidance is no Exception
+                job.set_exception(error)
+
+
+class Helper(JobThread):
+    """Runs one reply's jobs, and keeps their times."""
+
+    def __init__(self) -> None:
+        super().__init__()
         self._seconds = [0.0] * _TIMED_JOBS  # of CPU time, for each of the last jobs
-        self.job: futures.Future[T] | None = None
 
     @property
     def is_slow(self) -> bool:
         return min(self._seconds[-_SLOW_IN_A_ROW:]) > _QUICK_SECONDS
 
-    def start(self, work: Callable[[], T]) -> bool:
-        """Whether it was done within a moment."""
+    def start(self, work: Callable[[], T]) -> "Future[T]":
+        """Returns once it is done, or after a moment."""
 
         def timed() -> T:
             started = time.thread_time()
@@ -45,8 +72,9 @@ class Helper(Generic[T]):
                 f"The grammar takes over the limit of {_MOST_SECONDS} s for {_TIMED_JOBS} tokens"
             )
         patience = 0 if self.is_slow else PATIENCE_SECONDS
-        self.job = self._pool.submit(timed)
-        return _is_done_within(self.job, patience)
+        job = self.submit(timed)
+        _wait(job, patience)
+        return job
 
     def masks_after(self, matcher: Matcher, guesses: list[int]) -> list[Mask]:
         """The mask after each guess, for as many as are ready within a moment."""
@@ -61,14 +89,11 @@ class Helper(Generic[T]):
             except (IndexError, GrammarError):  # the second is an error only if the reply really gets there
                 return
 
-        _is_done_within(self._pool.submit(walk), PATIENCE_SECONDS)
+        _wait(self.submit(walk), PATIENCE_SECONDS)
         left.clear()
         return masks[:]
 
 
-def _is_done_within(job: "futures.Future[T]", seconds: float) -> bool:
-    try:
+def _wait(job: "Future[Any]", seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
         job.exception(seconds)
-    except TimeoutError:
-        return False
-    return True

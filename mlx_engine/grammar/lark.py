@@ -3,16 +3,12 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 # Left to force text, llguidance would allow only one way of cutting it into tokens; llama.cpp allows all.
 NO_FORCING = '%llguidance {"no_forcing": true}'
-# Starts a rule's last alternative where it is one that a model should not be pushed into: see trial.py.
-DETOUR = "\n  | "
 TEXT = "/(?s:.*)/"
-# Gemma 4 puts no quotes around a key. It ends at the first colon that a whole value, or an opening, follows.
-BARE_KEY_END = r":(?=[{\[]|\Z|(?:true|false|null|-?[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?)[,}])"
 
 
 @dataclass(frozen=True)
@@ -25,9 +21,6 @@ class Lark:
     @cached_property
     def allows_any_tokens(self) -> bool:
         return NO_FORCING in self.text.splitlines()[:2]
-
-    def without_detours(self) -> "Lark":
-        return replace(self, text=re.sub(f"{re.escape(DETOUR)}.*", "", self.text))
 
     def as_rule(self, name: str) -> str:
         """The text with its start renamed, to be part of a larger grammar."""

@@ -3,7 +3,6 @@
 import re
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -11,9 +10,11 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 
 from mlx_engine.errors import GrammarError, one_line
-from mlx_engine.grammar.lark import DETOUR, Lark
-from mlx_engine.grammar.matcher import Mask, Matcher
+from mlx_engine.grammar.helper import JobThread
+from mlx_engine.grammar.lark import Lark
+from mlx_engine.grammar.matcher import Matcher
 from mlx_engine.grammar.tokens import TokenTable
+from mlx_engine.picks import Mask
 
 _STACK_BYTES = 512 * 2**20  # address space: only the part that is used takes memory
 _MOST_FORCED_BYTES = 256
@@ -29,14 +30,15 @@ _stack_size_lock = threading.Lock()
 
 def _on_deep_stack(build: Callable[[], LLMatcher]) -> LLMatcher:
     """llguidance compiles recursively, and a long chain of rules or $refs would overflow a usual stack."""
-    with ThreadPoolExecutor(1) as thread:
-        with _stack_size_lock:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                built = thread.submit(build)
-            finally:
-                threading.stack_size(usual)
-        return built.result()
+    with _stack_size_lock:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            thread = JobThread()
+        finally:
+            threading.stack_size(usual)
+    built = thread.submit(build)
+    thread.close()
+    return built.result()
 
 
 @dataclass
@@ -54,11 +56,6 @@ class LarkMatcher(Matcher):
         self._lark, self._is_fork = lark, False
         self._compile()
 
-    def prepare(self) -> None:
-        if DETOUR in self._lark.text:
-            self.plain = LarkMatcher(self._lark.without_detours(), self.table)
-        super().prepare()
-
     def fork(self) -> Self:
         """The matcher that was compiled stays at the start, so it can replace a lexer that is full."""
         if self._lexer.is_full and not self._is_fork:
@@ -72,13 +69,22 @@ class LarkMatcher(Matcher):
         with self._lexer.lock:
             return self._backend.is_accepting()
 
-    def forced_tokens(self, most: int) -> list[int]:
-        # With these, llguidance's own call would write out any length of text, or trip over a token reference.
-        if self._lark.tokens or self._lark.allows_any_tokens:
-            return super().forced_tokens(most)
+    def forced_text(self) -> str:
+        if not self._knows_forced_text:
+            return super().forced_text()
         with self._lexer.lock:
-            text = self._backend.compute_ff_bytes()[:_MOST_FORCED_BYTES].decode(errors="ignore")
+            return self._backend.compute_ff_bytes()[:_MOST_FORCED_BYTES].decode(errors="ignore")
+
+    def forced_tokens(self, most: int) -> list[int]:
+        if not self._knows_forced_text:
+            return super().forced_tokens(most)
+        text = self.forced_text()
         return self.table.encode(text)[:most] if text else []
+
+    @property
+    def _knows_forced_text(self) -> bool:
+        """Otherwise llguidance's own call would write out any length of text, or trip over a token reference."""
+        return not (self._lark.tokens or self._lark.allows_any_tokens)
 
     def count_allowed(self, tokens: list[int], patience: float = -1) -> int:
         if not self._lexer.lock.acquire(timeout=patience):

@@ -8,12 +8,10 @@ from abc import ABC, abstractmethod
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mlx_engine.errors import GrammarError, SlowGrammarError
 from mlx_engine.grammar.tokens import TokenTable
-
-Mask = NDArray[np.bool_]  # true for each token that may come next
+from mlx_engine.picks import Mask
 
 _MOST_PIECES = 32
 _AT_ONCE = 8  # tokens for one call, which holds the GIL
@@ -22,7 +20,6 @@ _AT_ONCE = 8  # tokens for one call, which holds the GIL
 class Matcher(ABC):
     def __init__(self, table: TokenTable) -> None:
         self.table = table
-        self.plain: Matcher | None = None  # the same grammar without its detours, where it has any
         self._longest_reply: int | None = None
         self._mask: Mask | None = None
 
@@ -56,6 +53,10 @@ class Matcher(ABC):
                 raise GrammarError("No token of this model can continue the constrained reply.")
             self._mask = allowed
         return self._mask
+
+    def forced_text(self) -> str:
+        """The text that must come next, or a start of it."""
+        return b"".join(self.table.text(token) for token in self.forced_tokens(_MOST_PIECES)).decode(errors="ignore")
 
     def forced_tokens(self, most: int) -> list[int]:
         """Likely tokens for the text that must come next."""

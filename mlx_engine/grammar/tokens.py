@@ -1,6 +1,5 @@
 """A vocabulary as the matchers see it."""
 
-import re
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
@@ -32,10 +31,8 @@ class TokenTable:
         self.eos_ids = [token for token in eos_ids if 0 <= token < self.rows]
         self.bytes, self.encode = table, encode
         self._not_text, self._find = {*control_ids, *self.eos_ids}, find
-        self._matching: dict[bytes, NDArray[np.intp]] = {}
         markers = (row for row in marker_ids if row < self.rows and table[row] and row not in eos_ids)
         self.spellings = {row: ids for row in markers if (ids := encode(table[row].decode()))}
-        self.markers = {table[row].decode(): row for row in self.spellings}
         # 0xFF is llguidance's mark for a control token, and is never part of UTF-8.
         tokens = [b"" if data.startswith(b"\xff") else data for data in table]
         # It gets an EOS of its own, past the model's rows. `Matcher.mask` allows the real ones.
@@ -75,13 +72,6 @@ class TokenTable:
         table = [bytes([byte]) for byte in range(256)] + [name.encode() for name in names]
         return cls(table, (), (), lambda text: list(text.encode()), ids.get)
 
-    def matching(self, pattern: bytes) -> NDArray[np.intp]:
-        """The tokens whose bytes match it in full."""
-        if pattern not in self._matching:
-            matches = re.compile(pattern, re.DOTALL).fullmatch
-            self._matching[pattern] = np.flatnonzero([bool(matches(data)) for data in self.bytes])
-        return self._matching[pattern]
-
     def text(self, token: int) -> bytes:
         """What characters may match of it."""
         return b"" if token in self._not_text else self.bytes[token]
@@ -89,6 +79,10 @@ class TokenTable:
     @cached_property
     def trie(self) -> Trie:
         return Trie([self.text(token) for token in range(self.rows)])
+
+    @cached_property
+    def first_bytes(self) -> NDArray[np.uint8]:
+        return np.array([(self.text(token) or b"\xff")[0] for token in range(self.rows)], np.uint8)
 
     @cached_property
     def is_written(self) -> NDArray[np.bool_]:

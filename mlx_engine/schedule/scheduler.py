@@ -117,11 +117,13 @@ class Scheduler(Generic[S]):
         sequence.unread -= not follows_a_guess
         self.suspects.pop(sequence, None)
 
-    def rewind(self, sequence: S, tokens: int, pauses: bool = False) -> None:
-        """Takes back some of its last tokens, and any pass that ran ahead of them."""
+    def rewind(self, sequence: S, tokens: int, replacement: int | None = None, pauses: bool = False) -> None:
+        """Takes back some of its last tokens, and any pass that ran ahead of them. `replacement` then follows."""
         del sequence.tokens[len(sequence.tokens) - tokens :]
         sequence.unread, sequence.is_paused = 0, pauses
         sequence.drafted = min(sequence.drafted, len(sequence.tokens))
+        if replacement is not None:
+            sequence.tokens.append(replacement)
         if self.memory.can_resume(sequence, position := min(sequence.computed, len(sequence.tokens) - 1)):
             sequence.computed = position
         else:

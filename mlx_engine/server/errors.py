@@ -8,7 +8,15 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import Scope
 
-from mlx_engine.errors import ContextLengthError, EngineError, GrammarError, InvalidRequestError, MemoryBudgetError
+from mlx_engine.errors import (
+    BrokenSchemaError,
+    ContextLengthError,
+    EngineError,
+    GrammarError,
+    InvalidRequestError,
+    MemoryBudgetError,
+    SlowGrammarError,
+)
 from mlx_engine.server.log import entry_of
 
 _ANTHROPICS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
@@ -29,7 +37,7 @@ class ApiError(Exception):
         kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
         self.status, self.code = status, code
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
-        self.anthropics_message = message
+        self.anthropics_message = self.for_log = message
 
     @property
     def anthropics_body(self) -> dict[str, Any]:
@@ -37,7 +45,7 @@ class ApiError(Exception):
         return {"type": "error", "error": {"type": kind, "message": self.anthropics_message}}
 
     def response(self, scope: Scope) -> AsciiJSON:
-        entry_of(scope).reason = str(self)
+        entry_of(scope).reason = self.for_log
         is_anthropics = scope["path"].startswith("/v1/messages") or b"anthropic-version" in dict(scope["headers"])
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
         return AsciiJSON(self.anthropics_body if is_anthropics else self.body, self.status, headers.get(self.status))
@@ -51,6 +59,15 @@ def _overflow(error: ContextLengthError | MemoryBudgetError) -> ApiError:
     sizes = f": {tokens} tokens > {limit - 1} maximum" if limit and tokens else ""
     overflow.anthropics_message = f"prompt is too long{sizes}. {error}"
     return overflow
+
+
+def failed_reply(error: EngineError) -> ApiError:
+    """For a request that had been accepted. Clients retry a 500, so a fault that would only recur is a 400."""
+    if isinstance(error, BrokenSchemaError):
+        failure = ApiError(400, str(error))
+        failure.for_log = "The model wrote a value that its schema cannot hold."  # the message quotes the reply
+        return failure
+    return ApiError(400 if isinstance(error, SlowGrammarError) else 500, str(error))
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -14,11 +14,11 @@ from starlette.responses import Response as HttpResponse
 from starlette.types import Receive, Scope, Send
 
 from mlx_engine.engine import Engine
-from mlx_engine.errors import EngineError, SlowGrammarError
+from mlx_engine.errors import EngineError
 from mlx_engine.response.chunks import Chunk
 from mlx_engine.response.response import Response
 from mlx_engine.server.embeddings import EmbeddingRequest
-from mlx_engine.server.errors import ApiError, AsciiJSON, as_api_error
+from mlx_engine.server.errors import ApiError, AsciiJSON, as_api_error, failed_reply
 from mlx_engine.server.library import Library
 from mlx_engine.server.log import entry_of
 from mlx_engine.server.metrics import Metrics
@@ -156,8 +156,9 @@ class Exchange(HttpResponse):
                         yield frame
             yield _framed(call, call.closing(self._responses))
         except (ApiError, EngineError) as error:
-            self._entry.reason = str(error)
-            yield _framed(call, call.failure(as_api_error(error)))
+            failure = as_api_error(error)
+            self._entry.reason = failure.for_log
+            yield _framed(call, call.failure(failure))
 
     async def _chunks(self) -> AsyncGenerator[tuple[int, Chunk | None], None]:
         """Every choice's chunks as they come, with None at a choice's end, and an empty one when all are quiet."""
@@ -191,8 +192,7 @@ class Exchange(HttpResponse):
                 while chunk is not None:
                     index, chunk = await merged.get()
                     if isinstance(chunk, EngineError):
-                        # The request was accepted, so any other fault is not the caller's.
-                        raise ApiError(400 if isinstance(chunk, SlowGrammarError) else 500, str(chunk))
+                        raise failed_reply(chunk)
                     yield index, chunk
             self._entry.count(self._responses)
         finally:

@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -12,16 +11,18 @@ import mlx.core as mx
 
 from mlx_engine.disk.transfers import Transfers
 from mlx_engine.errors import MemoryBudgetError, for_reader, one_line
+from mlx_engine.grammar.constraint import Ruling
 from mlx_engine.model.decoder import Network
 from mlx_engine.model.pooling import PoolingHead
+from mlx_engine.picks import Pick
 from mlx_engine.response.chunks import FinishReason
-from mlx_engine.sample.sampler import Draw, Pick, Picks, Sampler
+from mlx_engine.sample.sampler import Draw, Picks, Sampler
 from mlx_engine.schedule.plan import Pass, Span
 from mlx_engine.schedule.scheduler import Limits, Scheduler
 from mlx_engine.schedule.sequence import Draft
 from mlx_engine.speculate.speculator import Speculator
 from mlx_engine.stats import Stats, Work
-from mlx_engine.worker.generation import Generation, Verdict
+from mlx_engine.worker.generation import Generation
 from mlx_engine.worker.images import ImageEncoder
 from mlx_engine.worker.job import Job, not_finite
 from mlx_engine.worker.ledger import Account
@@ -59,7 +60,6 @@ class Worker:
         self.scheduler: Scheduler[Job] = Scheduler(parts.account.needs.layout, parts.limits, bool(parts.disk))
         self._images, self._disk, self._head = parts.images, parts.disk, parts.head
         self._flight: Flight | None = None
-        self._pool = ThreadPoolExecutor(2 * parts.limits.max_running, "mlx-engine-constraint")
         self._paused: list[Generation] = []
         self._work = Work()
         self._added = 0
@@ -187,7 +187,7 @@ class Worker:
             # Its last token, read just now, may have ended it or set it back.
             if span.outputs and generation.unread and isinstance(generation, Generation):
                 try:
-                    generation.begin(self._speculator is not None, self._pool)
+                    generation.begin(self._speculator is not None)
                     own = generation.draws(guessed)
                 except Exception as error:
                     self.end(generation, error)
@@ -222,30 +222,39 @@ class Worker:
             self._work.accepted_draft_tokens += index > 0
             self._work.generated_tokens += 1
             is_last = index == len(guesses) or pick.token != guesses[index]
-            if (verdict := generation.accept(pick, is_last)) is None:
-                self._paused.append(generation)
-                self.scheduler.rewind(generation, 0, pauses=True)
-            elif verdict:
-                self._obey(generation, verdict)
-            if verdict != 0 or is_last:
+            ruling = generation.accept(pick, is_last)
+            if ruling is None:
+                self._pause(generation)
                 return
+            self._obey(generation, ruling)
+            if ruling.taken_back or is_last:
+                return
+
+    def _pause(self, generation: Generation) -> None:
+        """Its constraint needs longer, so it sits out passes."""
+        self._paused.append(generation)
+        self.scheduler.rewind(generation, 0, pauses=True)
 
     def _resume_paused(self) -> None:
         """Takes up the replies whose slow masks are now ready."""
         paused, self._paused = self._paused, []
         for generation in (generation for generation in paused if not generation.has_ended):
-            if not generation.job.done():
-                self._paused.append(generation)
-            elif isinstance(error := generation.job.exception(), Exception):
+            try:
+                ruling = generation.late_ruling()
+            except Exception as error:
                 self.end(generation, error)
+                continue
+            if ruling is None:
+                self._paused.append(generation)
             else:
-                self._obey(generation, generation.job.result())
+                self._obey(generation, ruling)
 
-    def _obey(self, generation: Generation, verdict: Verdict) -> None:
-        if isinstance(verdict, str):
-            self.end(generation, verdict)
-        else:
-            self.scheduler.rewind(generation, verdict)
+    def _obey(self, generation: Generation, ruling: Ruling) -> None:
+        if not ruling.end and (ruling.taken_back or generation.is_paused):
+            self.scheduler.rewind(generation, ruling.taken_back, ruling.replacement)
+        generation.follow(ruling)
+        if ruling.end:
+            self.end(generation, ruling.end)
 
     def _await_chunk(self, plan: Pass[Job], outputs: mx.array | None) -> None:
         """Running ahead of a prompt's chunk would gain nothing, and would delay first tokens and cancellation."""

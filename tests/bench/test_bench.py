@@ -1,10 +1,16 @@
+import contextlib
 import json
 
 import pytest
 
+from mlx_engine import Grammar
+from mlx_engine.bench.answer_tasks import TASKS
+from mlx_engine.bench.answers import grades, our_answers, their_answers
+from mlx_engine.bench.contest import Contest
 from mlx_engine.bench.results import Result, interleave
 from mlx_engine.bench.shapes import HOST_BOUND, HOST_BOUND_QWEN3_5, NARROW_QWEN3_5, SHAPES
 from mlx_engine.bench.suite import FULL
+from mlx_engine.model.device import Device
 from tests import seeing, tiny
 
 
@@ -53,4 +59,23 @@ def test_every_group_gives_rows(cli, tmp_path, monkeypatch, group):
     flags = ["--draft-model", model] * (group == "draft-model")
     done = cli("bench", "-m", model, "--mask-tokenizer", model, *flags, "--only", group, "--repeats", 1, "--json")
     rows = json.loads(done.stdout)["rows"]
-    assert rows and all(row["ours"] > 0 and row["score"] > 0 for row in rows)
+    if group == "answers":  # a count may be 0
+        assert sum(row["ours"] for row in rows[:3]) == len(TASKS) >= 60
+    else:
+        assert rows and all(row["ours"] > 0 and row["score"] > 0 for row in rows)
+
+
+def test_each_task_has_an_answer_that_its_schema_allows():
+    assert all(Grammar.json_schema(task.schema).matches(json.dumps(task.answer)) for task in TASKS if task.answer)
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("as_call", [False, True], ids=["schemas", "calls"])
+def test_on_real_weights_steering_has_fewer_silent_errors_than_plain_masks(smol_folder, as_call):
+    tasks = TASKS[::8]
+    with contextlib.ExitStack() as closing:
+        contest = Contest(smol_folder, Device.detect(), closing)
+        ours = grades(tasks, our_answers(contest.engine, tasks, as_call))
+        theirs = grades(tasks, their_answers(contest, tasks, as_call))
+    assert ours["right"] > theirs["right"] > 0
+    assert ours["silent"] < theirs["silent"]

@@ -200,7 +200,7 @@ def test_a_bad_argument_is_prevented_or_reported(ask, family, keywords, good, ba
     try:
         assert ("f", {"a": bad}) not in calls(ask(family, spell_call(family, "f", {"a": bad}), **options))
     except GrammarError as error:
-        assert "breaks the tool's" in str(error)
+        assert "$.a" in str(error) and bad in str(error)
 
 
 @every_family

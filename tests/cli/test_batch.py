@@ -230,3 +230,13 @@ def test_a_result_of_format_1_stands_only_if_its_numbers_were_shown_as_written()
     recipe = Recipe(Template("{v}"), [], None, False, {}, Path(), [], False)
     lines = (Line(1, json.loads(text), text=text) for text in ('{"v": 1.1}', '{"v": "é"}', '{"v": 1.10}'))
     assert list(map(recipe.reads_as_format_1_did, lines)) == [True, True, False]
+
+
+def test_a_value_that_its_schema_cannot_hold_fails_only_its_own_row(batch, engine, monkeypatch):
+    script(monkeypatch, engine, '{"age": 150}')
+    schemas = [{"properties": {"age": {"type": "integer", "maximum": most}}} for most in (120, 200)]
+    lines = [{"prompt": "Age?", "schema": schema, "seed": seed} for seed, schema in enumerate(schemas)]
+    assert batch(lines, max_tokens=20).returncode == 1
+    refused, answered = records()
+    assert refused["error"].startswith("Line 1: The model wrote 150 for $.age")
+    assert answered["parsed"] == {"age": 150}

@@ -81,7 +81,7 @@ def test_and_at_the_start_of_raw_text(qwen, monkeypatch):
 
 def test_it_stays_masked_where_its_characters_would_break_the_schema(reply):
     schema = {"type": "string", "pattern": "^a[<>0-9]$"}
-    assert re.fullmatch("a[<>0-9]", reply('"a{tag}"', schema=schema).parsed)
+    assert re.fullmatch("a[<>0-9]", reply('"a<think>"', schema=schema).parsed)
 
 
 def test_it_cannot_start_a_reply_whose_thinking_is_off(reply):

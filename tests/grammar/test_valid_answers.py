@@ -1,4 +1,4 @@
-"""A mask must not change a valid answer: valid values, spelt as json.dumps does, pass token by token."""
+"""A mask must not change a valid answer: valid values, spelt as json.dumps does, come back as they were written."""
 
 import datetime
 import enum
@@ -17,7 +17,7 @@ from mlx_engine import Grammar, GrammarError, Tokenizer
 from mlx_engine.chat.reply_grammar import reply_grammar
 from mlx_engine.chat.tools import Toolbox
 from mlx_engine.grammar.tokens import TokenTable
-from tests.scripted import spell_call
+from tests.scripted import script, spell_call
 
 
 class Size(enum.Enum):
@@ -58,17 +58,14 @@ ZOD = {
 }
 
 
-@pytest.fixture(scope="module")
-def passes(engines):
+@pytest.fixture
+def passes(engines, monkeypatch):
+    """A model that writes the text gets it back."""
     engine = engines("qwen")
 
     def check(grammar, text):
-        tokenizer, matcher = engine.tokenizer, grammar.compile(engine._token_table).fork()
-        ids = [token for token in tokenizer.encode_raw(text) if token != tokenizer.bos_id]
-        for index, token in enumerate(ids):
-            assert matcher.mask()[token], f"{text} is stopped after {tokenizer.decode(ids[:index])}"
-            matcher.accept(token)
-        assert matcher.is_satisfied
+        script(monkeypatch, engine, text)
+        assert engine.complete([5], grammar=grammar, temperature=0).text == text
 
     return check
 

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from mlx_engine.bench.counting import count_graph_nodes
+from mlx_engine.picks import Choices
 from mlx_engine.request import Options
 from mlx_engine.sample import filters
 from mlx_engine.sample.penalties import Penalties, penalised
@@ -81,7 +82,13 @@ def random_draws(count, size, seed=0):
         choices |= {"repetition_penalty": [1, 3], "logit_bias": [{}, {7: 9}], "logprobs": [None, 0, 3, 20]}
         options = Options(**{name: values[rng.integers(len(values))] for name, values in choices.items()})
         mask = rng.random(size) < 0.5 if index % 3 else None
-        return Draw(options, index, 5, Penalties(options, range(size // 2)), mask)
+        return Draw(
+            options,
+            index,
+            5,
+            Penalties(options, range(size // 2)),
+            Choices(mask, {9: -1.5} if index % 4 else {}, index % 2),
+        )
 
     return mx.array(np.round(2 * rng.normal(size=(count, size))), mx.float32), [one(index) for index in range(count)]
 
@@ -108,7 +115,18 @@ def test_top_p_needs_no_sort_to_draw_what_a_sort_draws(monkeypatch, top_p):
 def test_more_draws_take_no_more_operations():
     def nodes(count):
         options = Options(top_k=40, top_p=0.9, repetition_penalty=1.1, logit_bias={1: 1}, logprobs=2)
-        draws = [Draw(options, seed, 0, Penalties(options, [5]), np.ones(300, bool)) for seed in range(count)]
+        choices = Choices(np.ones(300, bool), {5: -1.0}, wants_odds=True)
+        draws = [Draw(options, seed, 0, Penalties(options, [5]), choices) for seed in range(count)]
         return count_graph_nodes(lambda: Sampler(300, []).submit(mx.zeros((count, 300)), draws))
 
     assert nodes(32) == nodes(2)
+
+
+def test_the_odds_of_a_masked_pick_are_the_models_own():
+    logits = mx.log(mx.array([[0.6, 0.25, 0.1, 0.05, 0.5]]))
+    choices = Choices(np.array([False, True, True, True, False]), {1: np.log(0.2)}, wants_odds=True)
+    (pick,) = Sampler(5, [4]).submit(logits, [Draw(Options(temperature=0, logprobs=1), 0, 0, None, choices)]).read()
+    assert (pick.token, pick.odds.forbidden_favourite.token) == (2, 0)
+    assert np.exp([pick.odds.picked, pick.odds.others]) == pytest.approx([0.1, 0.25 * 0.2 + 0.05])
+    assert pick.odds.entropy == pytest.approx(-sum(p * np.log(p) for p in (0.6, 0.25, 0.1, 0.05)))
+    assert [[token for token, _ in each.logprobs] for each in (pick, pick.odds.forbidden_favourite)] == [[2, 0], [0, 0]]

@@ -55,6 +55,25 @@ def test_a_request_has_one_line_in_the_log_without_its_text(server, logged, path
     assert "secret" not in logged()
 
 
+@each_route
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_value_that_its_schema_cannot_hold_is_the_callers_error_and_is_not_logged(
+    server, monkeypatch, logged, path, stream
+):
+    script(monkeypatch, server.engine, spell_call("qwen", "f", {"age": 987654321}))
+    schema = {"type": "object", "properties": {"age": {"type": "integer", "maximum": 120}}}
+    declared = {
+        "/v1/chat/completions": {"tools": [tool("f", schema["properties"])], "max_tokens": 99},
+        "/v1/responses": {"tools": [{"type": "function", "name": "f", "parameters": schema}], "max_output_tokens": 99},
+        "/v1/messages": {"tools": [{"name": "f", "input_schema": schema}], "max_tokens": 99},
+    }
+    reply = call(server, path, BODIES[path]("Hi") | declared[path] | {"stream": stream})
+    assert reply.status == (200 if stream else 400)
+    assert "The model wrote 987654321 for $.age" in reply.text
+    assert re.search("invalid_request_error|invalid_prompt", reply.text)
+    assert "schema cannot hold" in logged() and "987654321" not in logged()
+
+
 def test_an_image_is_the_same_in_each_protocol(serve, tmp_path):
     seeing.write(tmp_path, "gemma3")
     picture, png = seeing.noise(40, 30), io.BytesIO()

@@ -7,8 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlx_engine import Grammar, MemoryBudgetError
+from mlx_engine import Grammar, GrammarError, MemoryBudgetError
+from mlx_engine.grammar import helper
+from mlx_engine.grammar.held import HeldValue
 from mlx_engine.model.checkpoint import Checkpoint
+from mlx_engine.picks import Choices
 from mlx_engine.request import Options
 from mlx_engine.sample.penalties import Penalties
 from mlx_engine.sample.sampler import Draw, Sampler
@@ -56,7 +59,7 @@ def check_reply(engine, reference, prompt, given_options, response):
     penalties, logits = Penalties(options, prompt), reference.logits(prompt, reply)
 
     def pick(index):
-        draw = Draw(options, options.seed, len(prompt) + index, penalties, matcher.mask() if matcher else None)
+        draw = Draw(options, options.seed, len(prompt) + index, penalties, Choices(matcher.mask() if matcher else None))
         return Sampler(tiny.VOCAB, []).submit(logits[index : index + 1], [draw]).read()[0].token
 
     for index, token in enumerate(reply):
@@ -68,7 +71,20 @@ def check_reply(engine, reference, prompt, given_options, response):
         assert pick(len(reply)) in tiny.EOS_IDS
     elif response.finish_reason == "length":
         assert len(reply) == min(options.max_tokens, engine.max_length - len(prompt))
-    assert response.text == engine.tokenizer.decode(reply)
+    written = engine.tokenizer.decode(reply)
+    assert response.text == written or (grammar.schema and "".join(response.text.split()) == "".join(written.split()))
+
+
+def upset(worker, chance, seed):
+    """Preempts someone at random, as often as a tight budget would."""
+    rng, step = random.Random(seed), worker.step
+
+    def step_with_upsets():
+        if worker.scheduler.running and rng.random() < chance and worker.scheduler.preemptions < 12:
+            worker.scheduler._preempt(rng.choice(worker.scheduler.running))
+        step()
+
+    worker.step = step_with_upsets
 
 
 @pytest.fixture(scope="module")
@@ -106,15 +122,7 @@ def test_every_reply_equals_an_uncached_run(
         loaded, loaded._intake._layout.least_size(budget_tokens), limits, speculate=drafts != "off"
     )
     monkeypatch.setattr(scheduler, "TURN", turn)
-    rng, step = random.Random(seed), worker.step
-
-    def step_with_upsets():
-        """Preempts someone at random, as often as a tight budget would."""
-        if worker.scheduler.running and rng.random() < upsets and worker.scheduler.preemptions < 12:
-            worker.scheduler._preempt(rng.choice(worker.scheduler.running))
-        step()
-
-    worker.step = step_with_upsets
+    upset(worker, upsets, seed)
     runs = []
     for plan in plans:
         prompt = plan["prompt"]
@@ -133,3 +141,65 @@ def test_every_reply_equals_an_uncached_run(
     run_to_idle(worker)
     for run in runs:
         check_reply(engine, reference, *run)
+
+
+FIELDS = [
+    {"type": "integer"},
+    {"type": "integer", "maximum": 120},
+    {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1},
+    {"enum": [5e-05, 0.5, 1, 20]},
+    {"type": "string", "pattern": r"^\d\d:\d$"},
+    {"type": "string", "pattern": r"^[0-9]+$"},
+]
+
+
+def opinionated_request(rng, tokenizer):
+    """A bias makes the random model sure of a few characters, some of which its schema forbids."""
+    field = rng.choice(FIELDS)
+    schemas = [field, {"type": "array", "items": field, "minItems": 2}]
+    schemas.append({"type": "object", "properties": {"a": field, "b": field}, "required": ["a", "b"]})
+    characters = rng.sample('0125.e-, :"\n', 4) + rng.sample("012", 1)
+    return {
+        "schema": rng.choice(schemas),
+        "logit_bias": {tokenizer.encode_exactly(char)[0]: rng.uniform(6, 9) for char in characters},
+        "max_tokens": rng.choice([1, 3, 8, 30, 30]),
+        "temperature": rng.choice([0, 1]),
+        "frequency_penalty": rng.choice([0, 1]),
+        "seed": rng.randrange(99),
+    }
+
+
+def outcome_of(response):
+    try:
+        return response.finish_reason, response.text, response.token_ids
+    except GrammarError as error:
+        return "error", str(error), []
+
+
+@pytest.mark.usefixtures("small_blocks", "cheap_drafts")
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5"])  # plain, with a window, and recurrent
+def test_a_reply_with_retries_is_the_same_alone_in_a_batch_with_guesses_and_after_preemptions(
+    models, monkeypatch, family
+):
+    loaded, rng = models(family, None)[0], random.Random(family)
+    requests = [opinionated_request(rng, loaded.tokenizer) for _ in range(24)]
+    prompt, restarts, restart_value = '{"a": 1, "b": 20, "a": "12:5", "b": [0.5, 1, 20, ', [], HeldValue.restart
+    monkeypatch.setattr(HeldValue, "restart", lambda value: restarts.append(value) or restart_value(value))
+
+    def outcomes(max_running, speculate, upsets):
+        limits = Limits(max_running, prefix_cache=True, widest_pass=lambda position: 512)
+        engine, worker = restart(loaded, loaded._intake._layout.least_size(5000), limits, speculate)
+        upset(worker, upsets, seed=0)
+        responses = [engine.complete(prompt, **request) for request in requests]
+        run_to_idle(worker, most_steps=200_000)
+        return list(map(outcome_of, responses))
+
+    alone = outcomes(max_running=1, speculate=False, upsets=0)
+    assert len(restarts) > 5
+    assert {reason for reason, _, _ in alone} == {"stop", "length", "error"}
+    for request, (reason, text, tokens) in zip(requests, alone, strict=True):
+        assert len(tokens) <= request["max_tokens"]
+        assert reason != "stop" or Grammar.json_schema(request["schema"]).matches(text)
+    assert outcomes(max_running=8, speculate=True, upsets=0.1) == alone
+    monkeypatch.setattr(helper, "PATIENCE_SECONDS", 0)  # replies now sit out passes
+    assert outcomes(max_running=8, speculate=True, upsets=0) == alone

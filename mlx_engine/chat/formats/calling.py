@@ -4,7 +4,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from mlx_engine.chat.messages import Message
 from mlx_engine.chat.tools import Tool, Toolbox
@@ -12,6 +12,7 @@ from mlx_engine.grammar.lark import TEXT, literal
 
 if TYPE_CHECKING:
     from mlx_engine.chat.reply_grammar import GrammarWriter
+    from mlx_engine.grammar.schema.reader import Reader
     from mlx_engine.grammar.schema.rules import Rules
 
 BLANK = r"[ \t\n]{0,8}"  # what a model may write before a marker that is only text
@@ -19,13 +20,6 @@ BLANK = r"[ \t\n]{0,8}"  # what a model may write before a marker that is only t
 PROSE = r"(?: ?[^ \t\r\n{\[<]|<\/)"
 Declarations = list[dict[str, Any]]
 Sign = Callable[[str], str]  # gives what stands for a marker in a reply's text
-
-
-class Arguments(Protocol):
-    """Reads one call's arguments as they stream. The grammar has held them to their form."""
-
-    def push(self, text: str) -> tuple[str, str | None]:
-        """The next piece of them as JSON and, once they have ended, the text after them."""
 
 
 class Calling(ABC):
@@ -104,29 +98,11 @@ class Calling(ABC):
         """Ends where the arguments start. Its group is the name."""
         return re.escape(self.head.lstrip("\n") + sign(self.divider)).replace("NAME", r"([\w.-]+)") + "(?={)"
 
-    def reader(self, tool: Tool, sign: Sign) -> Arguments:
-        return JsonArguments()
+    def reader(self, tool: Tool, sign: Sign) -> "Reader":
+        return tool.schema.reader()
 
 
 def fully_described(function: dict[str, Any]) -> dict[str, Any]:
     """For a template that shows only a part of a schema."""
     schema = json.dumps(function["parameters"], ensure_ascii=False)
     return {**function, "description": f"{function['description']}\nIts parameters as JSON Schema: {schema}".lstrip()}
-
-
-class JsonArguments:
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = self._is_escaped = False
-
-    def push(self, text: str) -> tuple[str, str | None]:
-        for place, char in enumerate(text):
-            if self._is_escaped or char == "\\":
-                self._is_escaped = not self._is_escaped
-            elif char == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string:
-                self._depth += (char == "{") - (char == "}")
-                if not self._depth:
-                    return text[: place + 1], text[place + 1 :]
-        return text, None

@@ -1,25 +1,21 @@
-"""Gemma 4's: {city:<|"|>Oslo<|"|>,days:2} is JSON with bare keys, and a token for the quote."""
+"""Gemma 4's: call:NAME and then arguments in a notation of its own."""
 
-import json
-import re
 import reprlib
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from mlx_engine.chat.formats.calling import Arguments, Calling, Declarations, Sign, fully_described
+from mlx_engine.chat.formats.calling import Calling, Declarations, Sign, fully_described
 from mlx_engine.chat.messages import Message
 from mlx_engine.chat.repairs import merged
 from mlx_engine.chat.tools import Tool
-from mlx_engine.errors import GrammarError, InvalidRequestError
-from mlx_engine.grammar.lark import BARE_KEY_END
+from mlx_engine.errors import InvalidRequestError
 
 if TYPE_CHECKING:
     from mlx_engine.chat.reply_grammar import GrammarWriter
+    from mlx_engine.grammar.schema.reader import Reader
     from mlx_engine.grammar.schema.rules import Rules
 
 _QUOTE = '<|"|>'
-_KEY_END = re.compile(BARE_KEY_END)
-_SPLIT_NUMBER = re.compile(r"[0-9],[0-9.]+[,}]")  # its second part would become the start of a free key
 _SHOWN = {"type", "description", "properties", "required", "items", "enum"}
 _HARMLESS = {"title", "$schema", "additionalProperties"}
 _HIDDEN_NAMES = {"description", "type", "properties", "required", "nullable"}
@@ -38,50 +34,14 @@ class Gemma(Calling):
         return _adapted(messages), [{"type": "function", "function": each} for each in shown]
 
     def rules(self, writer: "GrammarWriter") -> "Rules":
-        from mlx_engine.grammar.schema.rules import Rules  # slow to import
+        from mlx_engine.chat.notations.gemma import GemmaRules  # slow to import
 
-        return Rules("argument", keeps_order=False, quote=writer.marker(_QUOTE))
+        return GemmaRules("argument", quote=writer.marker(_QUOTE))
 
-    def reader(self, tool: Tool, sign: Sign) -> Arguments:
-        return _Arguments(sign(_QUOTE), sign(self.closing))
+    def reader(self, tool: Tool, sign: Sign) -> "Reader":
+        from mlx_engine.chat.notations.gemma import GemmaReader  # slow to import
 
-
-class _Arguments:
-    """A string is passed on as it comes. What lies between two strings waits, since a key's end must be seen."""
-
-    def __init__(self, quote: str, closing: str) -> None:
-        self._quote, self._closing = quote, closing
-        self._bare: str | None = ""  # None within a string
-        self._opened: list[str] = []
-
-    def push(self, text: str) -> tuple[str, str | None]:
-        text, closing, after = text.partition(self._closing)
-        written = ""
-        for index, part in enumerate(text.split(self._quote)):
-            if index:
-                written += self._with_quoted_keys(self._bare or "") + '"'
-                self._bare = "" if self._bare is None else None
-            if self._bare is None:
-                written += json.dumps(part, ensure_ascii=False)[1:-1]
-            else:
-                self._bare += part
-        return (written + self._with_quoted_keys(self._bare or ""), closing + after) if closing else (written, None)
-
-    def _with_quoted_keys(self, bare: str) -> str:
-        written, place = [], 0
-        while place < len(bare):
-            written.append(char := bare[place])
-            place += 1
-            self._opened = (
-                [*self._opened, char] if char in "{[" else self._opened[:-1] if char in "}]" else self._opened
-            )
-            is_at_key = char in "{," and self._opened[-1] == "{" and bare[place : place + 1] not in ("", "}")
-            if is_at_key and (end := _KEY_END.search(bare, place)):
-                if _SPLIT_NUMBER.match(bare, place - 2, end.start()):
-                    raise GrammarError("The model wrote a number with a comma in it. Ask for it in digits alone.")
-                written.append(json.dumps(bare[place : end.start()], ensure_ascii=False))
-                place = end.start()
-        return "".join(written)
+        return GemmaReader(tool.schema.root, quote=sign(_QUOTE))
 
 
 class _Null:

@@ -4,13 +4,16 @@ import re
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from mlx_engine.chat.formats.calling import BLANK, Calling, Sign
+from mlx_engine.chat.formats.calling import Calling, Sign
 from mlx_engine.chat.messages import Message
 from mlx_engine.chat.tools import Toolbox
 from mlx_engine.grammar.lark import literal
+from mlx_engine.grammar.schema.spacing import GAP, LONGEST_INDENT
 
 if TYPE_CHECKING:
     from mlx_engine.chat.reply_grammar import GrammarWriter
+
+_BLANK = rf"[ \t\r\n]{{0,{LONGEST_INDENT + 2}}}"  # it covers any GAP
 
 
 class Llama(Calling):
@@ -34,7 +37,7 @@ class Llama(Calling):
             return " | ".join(filter(None, (tagged, call, "answer" * has_schema)))
         arguments = writer.arguments(toolbox)
         writer.reserve(f"/{self.bare_head(list(arguments))}/")
-        bare = (f'/{self.bare_head([name])}/ " "? {rule} "}}"' for name, rule in arguments.items())
+        bare = (f'/{self.bare_head([name])}/ {GAP}? {rule} "}}"' for name, rule in arguments.items())
         return " | ".join([*bare, writer.free_text() + f" ({tagged})?" * bool(tagged)])
 
     def tagged(self, writer: "GrammarWriter", call: str) -> str:
@@ -42,17 +45,18 @@ class Llama(Calling):
 
     def head_of(self, name: str) -> str:
         """In the same lexemes as a JSON answer, which may start the same way."""
-        return " ".join(map(literal, ("{", '"name"', ": ", f'"{name}"', ", ", '"parameters"', ": ")))
+        key, value, arguments = map(literal, ('"name"', f'"{name}"', '"parameters"'))
+        return f'"{{" {GAP}? {key} ":" {GAP}? {value} "," {GAP}? {arguments} ":" {GAP}?'
 
     def bare_head(self, names: list[str]) -> str:
         """Any other JSON is an answer."""
         name = "(" + "|".join(map(re.escape, names)) + ")"
-        kind = f'(?:"type"{BLANK}:{BLANK}"function"{BLANK},{BLANK})?'
+        kind = f'(?:"type"{_BLANK}:{_BLANK}"function"{_BLANK},{_BLANK})?'
         parts = (r"\{", f'{kind}"(?:name|function)"', ":", f'"{name}"', ",", '"(?:parameters|arguments)"', ":")
-        return BLANK + BLANK.join(parts)
+        return _BLANK + _BLANK.join(parts)
 
     def head_pattern(self, names: list[str], sign: Sign) -> str:
-        return self.bare_head(names) + " ?(?={)"
+        return self.bare_head(names) + _BLANK + "(?={)"
 
 
 class Llama4(Llama):

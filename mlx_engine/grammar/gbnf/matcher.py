@@ -11,9 +11,10 @@ from mlx_engine.grammar.gbnf import ambiguity
 from mlx_engine.grammar.gbnf.machine import Machine, Moves
 from mlx_engine.grammar.gbnf.source import Gbnf
 from mlx_engine.grammar.gbnf.stacks import Stacks, union
-from mlx_engine.grammar.matcher import Mask, Matcher
+from mlx_engine.grammar.matcher import Matcher
 from mlx_engine.grammar.tokens import TokenTable
 from mlx_engine.grammar.trie import Table
+from mlx_engine.picks import Mask
 
 _OTHER_TOKEN = 256  # the symbol of any that the grammar does not name. The named ones follow it.
 _MASKS_KEPT = 256

@@ -10,7 +10,7 @@ from typing import Any
 from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
 
-from mlx_engine.errors import GrammarError
+from mlx_engine.errors import LONGEST_QUOTE, GrammarError, one_line
 from mlx_engine.grammar.schema.document import Document
 from mlx_engine.grammar.schema.numbers import as_fraction
 from mlx_engine.grammar.schema.strings import is_allowed, read_pattern
@@ -30,7 +30,10 @@ class Checker:
         """The first keyword that it breaks, and where. `what` names the value, and `characters` is its length."""
         with _time_limit(what, characters):
             error = next(self._validator.iter_errors(value), None)
-        return f"{error.validator or 'false'} at {error.json_path}" if error else None
+        if error is None:
+            return None
+        written = one_line(json.dumps(error.instance, ensure_ascii=False), limit=LONGEST_QUOTE)
+        return f"{error.validator or 'false'} at {error.json_path}, where it has {written}"
 
     def valid_among(self, values: list[Any], parts: list[Any]) -> list[Any]:
         """The values that meet every one of `parts`, which are pieces of the document."""

@@ -111,6 +111,26 @@ def for_llguidance(pattern: str) -> str:
     return re.sub(r"(\\.)|\[\^", lambda found: found[1] or r"[^\x00", converted)
 
 
+def as_whole_match(pattern: str) -> str:
+    """For a Lark terminal, which matches in full where a schema's pattern is only searched for."""
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for piece in _PIECE.finditer(pattern):
+        depth += (piece.lastgroup == "open") - (piece.lastgroup == "close")
+        if piece[0] == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(piece[0])
+    return "|".join(map(_whole_branch, branches))
+
+
+def _whole_branch(pieces: list[str]) -> str:
+    """An anchor within a group is dropped, which only allows more."""
+    before = "" if pieces[:1] == ["^"] else "(?s:.*)"
+    after = "" if pieces[-1:] == ["$"] else "(?s:.*)"
+    return before + "".join(piece for piece in pieces if piece not in ("^", "$")) + after
+
+
 def for_python(pattern: str) -> str:
     return "".join(map(_piece_for_python, _PIECE.finditer(pattern)))
 

@@ -1,14 +1,14 @@
-"""Writes shapes as Lark rules, in JSON or in Gemma 4's notation."""
+"""Writes shapes as Lark rules for JSON. A subclass may write another notation."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_engine.grammar.lark import BARE_KEY_END, DETOUR, literal
+from mlx_engine.grammar.lark import literal
 from mlx_engine.grammar.schema.numbers import Number, other_spellings
 from mlx_engine.grammar.schema.shapes import Array, Constant, Object, Option, Shape, Text
+from mlx_engine.grammar.schema.spacing import GAP
 from mlx_engine.grammar.schema.strings import string_rule
 
 _BITS = 64  # in a rule's parameter
@@ -17,7 +17,6 @@ _CHARACTER = (
     r'([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u([0-9a-cefA-CEF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2}'
     r"|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
 )
-_BARE_KEY = r"/[^:,{}\[\]][^:,{}]*/"
 
 
 @dataclass(frozen=True)
@@ -32,16 +31,23 @@ class Rules:
     """Collects the rules of any number of schemas in `lines`. Their names start with `prefix`.
 
     With `keeps_order`, the required keys come in the schema's order. An optional key may come at any point: were it
-    forbidden, its value would be lost. With a `quote`, the rule for Gemma 4's quote token, keys are bare and
-    separators have no space.
+    forbidden, its value would be lost.
+
+    By default the rules are for a model, which chooses its own white space. With `is_for_text` they are for a
+    finished text, spaced as json.dumps does.
     """
 
-    def __init__(self, prefix: str, keeps_order: bool, quote: str | None = None) -> None:
+    def __init__(self, prefix: str, keeps_order: bool, is_for_text: bool = False) -> None:
         self.lines: list[str] = []
-        self._prefix, self._keeps_order, self._quote = prefix, keeps_order, quote
-        self._comma, self._colon = ('","', '":"') if quote else ('", "', '": "')
+        self._prefix, self._keeps_order, self._is_for_text = prefix, keeps_order, is_for_text
         self._names: dict[Any, str] = {}
         self._pending: list[Shape] = []
+        if is_for_text:
+            self._gap, self._comma, self._colon = "", '", "', '": "'
+        else:
+            # No gap comes before a comma: a model that writes one means to close, and would go astray if it could not.
+            self._gap = f"{GAP}?"
+            self._comma, self._colon = f'"," {self._gap}', f'{self._gap} ":" {self._gap}'
 
     def add(self, root: Shape) -> str:
         """Gives the name of the rule for `root`."""
@@ -53,7 +59,7 @@ class Rules:
             words = [word for value in constants for word in self._words(value)]
             bodies = [self._terminal(" | ".join(words))] if words else []
             if spellings := other_spellings(constants):
-                bodies.append(self._rule(DETOUR.join(map(self._terminal, spellings))))
+                bodies.append(self._spelt_number(self._terminal(spellings[0]), spellings[1]))
             bodies += [self._constant(value) for value in constants if not self._words(value)]
             bodies += [self._option(option) for option in shape.options if not isinstance(option, Constant)]
             self.lines.append(f"{self._names[shape]}: {' | '.join(bodies)}")
@@ -89,7 +95,7 @@ class Rules:
 
     def _words(self, value: Any) -> list[str]:
         """A constant's spellings, if it is a single lexeme."""
-        if isinstance(value, list | dict) or (isinstance(value, str) and self._quote):
+        if isinstance(value, list | dict):
             return []
         spellings = [json.dumps(value, ensure_ascii=False), json.dumps(value)]
         spellings += [str(int(value))] if isinstance(value, float) and value.is_integer() else []
@@ -97,14 +103,15 @@ class Rules:
 
     def _constant(self, value: Any) -> str:
         if isinstance(value, list):
-            return '"[" ' + f" {self._comma} ".join(map(self._constant, value)) + ' "]"'
+            return self._enclosed("[", f" {self._comma} ".join(map(self._constant, value)), "]")
         if isinstance(value, dict):
             members = (f"{self._key(key)} {self._colon} {self._constant(item)}" for key, item in value.items())
             entries = [Entry(member, True) for member in members]
-            return f'"{{" {self._entries(entries, None, 0, None, self._keeps_order)} "}}"'
-        if words := self._words(value):
-            return self._terminal(" | ".join(words))
-        return f"{self._quote} {literal(value)} {self._quote}"
+            return self._enclosed("{", self._entries(entries, None, 0, None, self._keeps_order), "}")
+        return self._terminal(" | ".join(self._words(value)))
+
+    def _enclosed(self, opening: str, body: str, closing: str) -> str:
+        return f'"{opening}" {self._gap} {body} {self._gap} "{closing}"'
 
     def _number(self, number: Number) -> str:
         plain, scientific = number.plain(), number.scientific()
@@ -112,24 +119,27 @@ class Rules:
             body = self._rule(plain) + r" /\.0+/?" * bool(number.floats)
         else:
             body = self._terminal(plain)
-        if scientific:
-            body += f"{' | ' if number.is_free else DETOUR}{self._terminal(scientific)}"
-        return self._rule(body)
+        return self._spelt_number(body, scientific, is_free=number.is_free)
+
+    def _spelt_number(self, plain: str, scientific: str | None, is_free: bool = False) -> str:
+        """Within bounds, a mask has no exponents: it would push a model that means 8.5 on to 8.5e-1.
+
+        A model that does mean an exponent still gets its value: see steering.py.
+        """
+        has_exponents = is_free or self._is_for_text
+        return self._rule(f"{plain} | {self._terminal(scientific)}" if scientific and has_exponents else plain)
 
     def _text(self, text: Text) -> str:
-        count = _count(text.least, text.most)
-        if self._quote:
-            return self._rule(f"{self._quote} {self._terminal(f'/(?s:.){count}/')} {self._quote}")
-        if text.patterns or text.formats:
+        if text.has_form:
             return self._rule(string_rule(text.patterns, text.formats, text.least, text.most))
-        return self._terminal(f'/"{_CHARACTER}{count}"/')
+        return self._terminal(f'/"{_CHARACTER}{_count(text.least, text.most)}"/')
 
     def _array(self, array: Array) -> str:
         choices = array.rest.options
         is_set = array.is_unique and not array.first and 0 < len(choices) <= _BITS
         if is_set and len(values := [c.value for c in choices if isinstance(c, Constant)]) == len(choices):
             entries = [Entry(self._constant(value), False) for value in values]
-            return f'"[" {self._entries(entries, None, array.least, array.most)} "]"'
+            return self._enclosed("[", self._entries(entries, None, array.least, array.most), "]")
         first = array.first[: next((i for i, s in enumerate(array.first) if not s.options), None)][: array.most]
         body, count = '""', len(first)
         if count == len(array.first) and choices and count != array.most:
@@ -138,7 +148,7 @@ class Rules:
         for index in reversed(range(count)):
             item = f"{self._comma * (index > 0)} {self._shape(first[index])} {self._rule(body)}"
             body = item if index < array.least else f'{item} | ""'
-        return f'"[" {self._rule(body)} "]"'
+        return self._enclosed("[", self._rule(body), "]")
 
     def _repeated(self, item: str, least: int, most: int | None, follows: bool) -> str:
         """`follows` puts a comma before the first item too."""
@@ -160,29 +170,18 @@ class Rules:
             if key.options and value.options
         ]
         other = self._rule(" | ".join(others)) if others else None
-        return f'"{{" {self._entries(entries, other, shape.least, shape.most, self._keeps_order)} "}}"'
+        return self._enclosed("{", self._entries(entries, other, shape.least, shape.most, self._keeps_order), "}")
 
     def _key(self, key: str) -> str:
-        if not self._quote:
-            return self._constant(key)
-        if not key or key.startswith("}") or re.search(BARE_KEY_END, key + " "):
-            return self._constant(key)
-        # Each colon is a lexeme, or the lexer would take the one after a shorter key for a part of this one.
-        bare = " ".join(self._terminal(literal(part)) for part in re.split("(:)", key) if part)
-        return self._rule(f"{bare} | {self._constant(key)}")
+        return self._constant(key)
 
     def _other_key(self, key: Shape, shape: Object) -> str:
-        def unlisted(free: str, taken: list[str]) -> str:
-            return self._terminal(f"{free} & ~({' | '.join(taken)})" if taken else free)
+        if key.options != [Text()]:
+            return self._shape(key)
+        return self._other_than(self._option(Text()), [word for name in shape.members for word in self._words(name)])
 
-        if not self._quote:
-            if key.options != [Text()]:
-                return self._shape(key)
-            return unlisted(self._option(Text()), [word for name in shape.members for word in self._words(name)])
-        names, start = list(map(literal, filter(None, shape.members))), "/[^:,}][^:]*/"
-        quoted = f"{self._quote} {unlisted('/(?s:.*)/', names)} {self._quote}"
-        rare = f'{unlisted(start, names)} | {self._terminal(start)} (":" {self._terminal(_BARE_KEY)}?)+'
-        return self._rule(f"{unlisted(_BARE_KEY, names)} | {quoted}{DETOUR}{rare}")
+    def _other_than(self, terminal: str, taken: list[str]) -> str:
+        return self._terminal(f"{terminal} & ~({' | '.join(taken)})" if taken else terminal)
 
     def _entries(
         self, entries: Sequence[Entry], other: str | None, least: int, most: int | None, keeps_order: bool = False

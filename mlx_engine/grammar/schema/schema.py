@@ -6,6 +6,7 @@ from mlx_engine.errors import BrokenSchemaError
 from mlx_engine.grammar.schema.checker import Checker
 from mlx_engine.grammar.schema.document import Document
 from mlx_engine.grammar.schema.order import KeyOrder
+from mlx_engine.grammar.schema.reader import JsonReader
 from mlx_engine.grammar.schema.shapes import Object, Shapes
 from mlx_engine.text import strict_json
 
@@ -29,8 +30,11 @@ class JsonSchema:
         except ValueError as error:
             raise BrokenSchemaError(f"{what} cannot be read without loss: {error}.{cure}") from None
         if breach := self._checker.breach(value, what, len(text)):
-            raise BrokenSchemaError(f"{what} breaks {owner}'s {breach}, which only a finished value can show.{cure}")
+            raise BrokenSchemaError(f"{what} breaks {owner}'s {breach}.{cure}")
         return value
+
+    def reader(self) -> JsonReader:
+        return JsonReader(self.root)
 
     def key_order(self) -> KeyOrder | None:
         """None where the mask alone keeps the keys in order."""

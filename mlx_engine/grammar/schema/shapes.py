@@ -46,6 +46,10 @@ class Text:
     formats: tuple[str, ...] = ()
     length: int = 0  # no less than that of its shortest value
 
+    @property
+    def has_form(self) -> bool:
+        return bool(self.patterns or self.formats)
+
 
 @dataclass(frozen=True, eq=False)
 class Array:
@@ -54,6 +58,9 @@ class Array:
     least: int
     most: int | None
     is_unique: bool
+
+    def item(self, index: int) -> Shape:
+        return self.first[index] if index < len(self.first) else self.rest
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from mlx_engine.grammar.expansion import regex_excess
 from mlx_engine.grammar.lark import NO_FORCING, Lark
 from mlx_engine.grammar.lark_matcher import LarkMatcher
 from mlx_engine.grammar.schema.patterns import (
+    as_whole_match,
     for_llguidance,
     for_python,
     has_assertions,
@@ -37,6 +38,21 @@ _STRICTER = {"date": f"^{REAL_DATE}", "time": f"^{_REAL_TIME}", "date-time": f"^
 _BYTE, _GROUP = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])", "[0-9a-fA-F]{1,4}"
 _GAPS = "|".join(f"({_GROUP}:){{{count}}}:({_GROUP}:){{0,{5 - count}}}" for count in range(1, 6))
 _IPV6_WITH_IPV4 = rf"^(({_GROUP}:){{6}}|::({_GROUP}:){{0,5}}|{_GAPS})({_BYTE}\.){{3}}{_BYTE}$"
+# llguidance has its formats only between JSON's quotes. These stand in elsewhere, and some allow a little more.
+_ZONED_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?([Zz]|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_HEX = "[0-9a-fA-F]"
+_OUTLINES = {
+    "date": REAL_DATE,
+    "time": _ZONED_TIME,
+    "date-time": f"{REAL_DATE}[Tt]{_ZONED_TIME}",
+    "duration": "P(([0-9]+[YMWD])+|([0-9]+[YMD])*T([0-9]+[HMS])+)",
+    "email": r"[!-?A-~]+@[!-~]+",
+    "hostname": r"[0-9A-Za-z][0-9A-Za-z.-]*",
+    "ipv4": rf"({_BYTE}\.){{3}}{_BYTE}",
+    "ipv6": "[0-9a-fA-F]*:[0-9a-fA-F:.]+",
+    "uri": "[A-Za-z][0-9A-Za-z+.-]*:[!-~]*",
+    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+}
 
 
 @dataclass(frozen=True)
@@ -93,6 +109,13 @@ def string_rule(patterns: tuple[str, ...], formats: tuple[str, ...], least: int 
     parts = [*({"pattern": pattern} for pattern in (*patterns, *stricter)), *map(_format, formats)]
     lengths = {"minLength": least} | ({} if most is None else {"maxLength": most})
     return json_rule({"type": "string", "allOf": parts, **lengths})
+
+
+def bare_string(patterns: tuple[str, ...], formats: tuple[str, ...], least: int, most: int | None) -> str:
+    """The same as a Lark terminal, for a notation in which a string has no quotes and no escapes."""
+    length = f"(?s:.){{{least},{'' if most is None else most}}}"
+    parts = [*map(as_whole_match, patterns), *(_OUTLINES[name] for name in formats), length]
+    return " & ".join(f"/{part}/" for part in parts)
 
 
 def _format(name: str) -> dict[str, Any]:

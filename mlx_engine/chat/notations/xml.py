@@ -1,22 +1,29 @@
-"""Qwen's XML notation for a call's arguments: its rules, and the type that a value's text has."""
+"""Qwen's XML arguments: a tag for each. A string stands as it is, and any other value is JSON."""
 
 import json
-from typing import Any
+import re
+from typing import Any, Self
+
+import regex
 
 from mlx_engine.errors import GrammarError
 from mlx_engine.grammar.lark import TEXT, literal
 from mlx_engine.grammar.schema.numbers import Number, as_fraction
+from mlx_engine.grammar.schema.reader import JsonReader, Reader, escaped
 from mlx_engine.grammar.schema.rules import Entry, Rules
 from mlx_engine.grammar.schema.shapes import Array, Constant, Object, Option, Shape, Text
+from mlx_engine.grammar.schema.strings import bare_string
 
 # A value ends only where the next tag of the call starts, so a string may hold "</parameter>". Whichever tag that is,
 # a key then means another argument, and ">" the end.
 NEXT_TAG = r"[ \t\n]{0,8}<(parameter=|\/function)"
 END = r"<\/parameter>" + NEXT_TAG
+_VALUE_END = regex.compile(r"\n?" + END)
+_KEY = re.compile("([^\n]*)>\n")
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as the template writes them in earlier calls
 
 
-class ParameterRules(Rules):
+class XmlRules(Rules):
     """The arguments have no commas or braces. A value that is not a string is left to JSON's rules."""
 
     def __init__(self, prefix: str) -> None:
@@ -35,9 +42,9 @@ class ParameterRules(Rules):
         tags = {key: literal(f"{key}>\n") for key in shape.members}
         listed = ((key, value) for key, value in shape.members.items() if value.options)
         entries = [Entry(f"{tags[key]} {self._value(value)}", key in shape.required) for key, value in listed]
-        free = r"/[^>\n][^\n]*>\n/" + f" & ~({' | '.join(tags.values())})" * bool(tags)
+        free = r"/[^>\n][^\n]*>\n/"
         values = [self._value(value) for key, value in shape.others if key.options and value.options]
-        other = self._rule(f"{self._terminal(free)} ({' | '.join(values)})") if values else None
+        other = self._rule(f"{self._other_than(free, [*tags.values()])} ({' | '.join(values)})") if values else None
         return self._entries(entries, other, shape.least, shape.most)
 
     def _value(self, shape: Shape) -> str:
@@ -45,11 +52,13 @@ class ParameterRules(Rules):
         constants = [option.value for option in shape.options if isinstance(option, Constant)]
         words = [literal(str(value)) for value in constants if isinstance(value, str | bool | None)]
         if texts := [option for option in shape.options if isinstance(option, Text)]:
-            if len(texts) + len(words) < len(shape.options) or any(text.most is None for text in texts):
+            if len(texts) + len(words) < len(shape.options) or any(map(_is_free, texts)):
                 return self._up_to_end(TEXT)  # it covers every other spelling too
             words += [literal(json.dumps(value)) for value in constants if isinstance(value, bool | None)]
-            words += [f"/(?s:.){{{text.least},{text.most}}}/" for text in texts]
-            return self._up_to_end(f'({" | ".join(words)}) "\\n"')
+            words += [self._terminal(_bare(text)) for text in texts]
+            # Where a length is limited, an optional line break could be counted as one of its characters.
+            line_break = '"\\n"' if any(text.most is not None or text.least for text in texts) else '"\\n"?'
+            return self._up_to_end(f"({' | '.join(words)}) {line_break}")
         bodies = [self._terminal(f"({' | '.join(words)}) {self._end}")] if words else []
         if others := [option for option in shape.options if not _is_text(option)]:
             bodies.append(f"{self._json.add(Shape(others))} {self._end}")
@@ -61,11 +70,79 @@ class ParameterRules(Rules):
         return self._names[key]
 
 
-def is_always_text(root: Shape, key: str) -> bool:
-    return all(map(_is_text, _options(root, key)))
+class XmlReader(Reader):
+    """A value that can only be a string is passed on as it comes. Any other waits, since its end settles its type."""
+
+    def __init__(self, root: Shape) -> None:
+        self._root = Shape([_as_object(option) for option in root.options])
+        self._json = JsonReader(self._root)
+        self._ahead = self._json  # it has also read the value that waits
+        self._unread = ""  # the start of a key, or of a value's end
+        self._key: str | None = None
+        self._waiting = ""
+        self._is_text = self._may_be_text = False
+
+    def fork(self) -> Self:
+        twin = super().fork()
+        twin._json = self._json.fork()
+        return twin
+
+    @property
+    def place(self) -> JsonReader:
+        return self._ahead.after('"') if self._may_be_text and "</" in self._unread else self._ahead
+
+    def push(self, text: str) -> tuple[str, str | None]:
+        self._unread += text
+        written = ""
+        while True:
+            if self._key is None:
+                if self._unread.startswith(">"):
+                    return written + self._write("}" if self._json.container else "{}"), self._unread
+                tag = _KEY.match(self._unread)
+                if not tag:
+                    return written, None
+                self._unread = self._unread[tag.end() :]
+                written += self._start_value(tag[1])
+            end = _VALUE_END.search(self._unread, partial=True)
+            cut = end.start() if end else len(self._unread)
+            written += self._add_to_value(self._unread[:cut])
+            if not end or end.partial:
+                self._unread = self._unread[cut:]
+                return written, None
+            self._unread = self._unread[end.end() :]
+            written += self._end_value()
+
+    def _start_value(self, key: str) -> str:
+        options = _options(self._root, key)
+        self._key, self._waiting, self._is_text = key, "", all(map(_is_text, options))
+        self._may_be_text = self._is_text or any(isinstance(option, Text) for option in options)
+        written = self._write(f'{"," if self._json.container else "{"}"{escaped(key)}": ')
+        if self._is_text:
+            return written + self._write('"')
+        if self._may_be_text:
+            self._ahead = self._ahead.after('"')
+        return written
+
+    def _add_to_value(self, text: str) -> str:
+        if self._is_text:
+            return self._write(escaped(text))
+        self._waiting += text
+        self._ahead = self._ahead.after(escaped(text) if self._may_be_text else text)
+        return ""
+
+    def _end_value(self) -> str:
+        assert self._key is not None
+        rest = '"' if self._is_text else _as_json(self._root, self._key, self._waiting)
+        self._key, self._may_be_text = None, False
+        return self._write(rest)
+
+    def _write(self, text: str) -> str:
+        written, _ = self._json.push(text)
+        self._ahead = self._json.fork()
+        return written
 
 
-def as_json(root: Shape, key: str, text: str) -> str:
+def _as_json(root: Shape, key: str, text: str) -> str:
     """Where a string may stand too, the text is one unless it reads as a value of another allowed type."""
     options, spelt = _options(root, key), _PYTHON.get(text, text)
     try:
@@ -86,7 +163,17 @@ def _as_object(option: Option) -> Object:
 
 
 def _options(root: Shape, key: str) -> list[Option]:
-    return [option for each in root.options for value in _as_object(each).values_of(key) for option in value.options]
+    return [option for shape in root.options for value in _as_object(shape).values_of(key) for option in value.options]
+
+
+def _is_free(text: Text) -> bool:
+    return text.most is None and not text.has_form
+
+
+def _bare(text: Text) -> str:
+    """A pattern may allow the tags that end the value. The reader would still end it there."""
+    terminal = bare_string(text.patterns, text.formats, text.least, text.most)
+    return f"{terminal} & ~/(?s:.*){END}(?s:.*)/" if text.has_form else terminal
 
 
 def _is_text(option: Option) -> bool:

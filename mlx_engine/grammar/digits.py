@@ -1,0 +1,104 @@
+"""Reads the number that a model wrote, and judges whether a second try at a string has kept the first one's numbers."""
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Self
+
+# One mark may divide the digits into groups of three, or of two as in India. Another may be the decimal point.
+_READABLE = re.compile(
+    r"(?P<whole>-?(?:[1-9][0-9]{0,2}(?P<mark>[^0-9/:-])(?:[0-9]{2,3}(?P=mark))*[0-9]{3}|[0-9]+))"
+    r"(?:(?!(?P=mark))[.,](?P<fraction>[0-9]+))?(?P<exponent>[eE][+-]?[0-9]{1,3})?"
+)
+_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
+_CLOCK_HOUR = re.compile(r"(?<![\d:.])(\d{1,2})(?=(?:[:.]\d\d)* ?([ap])\.?m\b)", re.IGNORECASE)
+
+
+def _number_pattern(mark: str) -> re.Pattern[str]:
+    """A number goes on for as long as any one mark is followed by a digit."""
+    number = rf"-?[0-9]+(?:{mark}[0-9]+)*(?:[eE][+-]?[0-9]+)?"
+    return re.compile(rf"(?P<lead>[^\w-]*)(?:(?P<number>{number})(?:{mark}|[eE][+-]?)?|-)?")
+
+
+_NUMBER = _number_pattern(r'[^\w\n\]}"<]')
+_ITEM = _number_pattern(r'[^\w\n\]}"<,]')  # in a list, a comma always starts the next item
+
+
+@dataclass(frozen=True)
+class Spelling:
+    for_mask: str
+    for_reply: str
+
+
+@dataclass(frozen=True)
+class WrittenNumber:
+    lead: str  # what came before it, such as white space or a quote
+    text: str  # empty if there are no digits
+    may_go_on: bool
+
+    @classmethod
+    def at_start_of(cls, text: str, is_in_list: bool) -> Self:
+        found = (_ITEM if is_in_list else _NUMBER).match(text)
+        assert found  # every part is optional
+        return cls(found["lead"], found["number"] or "", may_go_on=found.end() == len(text))
+
+    @property
+    def is_json(self) -> bool:
+        return bool(_JSON_NUMBER.fullmatch(self.text))
+
+    def spellings(self) -> list[Spelling]:
+        """As it was written, if that is JSON, and then in plain digits. There are none for 7:45."""
+        if self.is_json:
+            return [Spelling(self.text, self.text), _in_plain_digits(Decimal(self.text))]
+        found = _READABLE.fullmatch(self.text)
+        if not found:
+            return []
+        whole = re.sub("[^0-9-]", "", found["whole"])
+        return [_in_plain_digits(Decimal(f"{whole}.{found['fraction'] or 0}{found['exponent'] or ''}"))]
+
+
+def _in_plain_digits(value: Decimal) -> Spelling:
+    """The reply has a fraction as json.dumps writes it, such as 3e-05, unless that would lose digits."""
+    if value == int(value):
+        return Spelling(str(int(value)), str(int(value)))
+    digits, shortest = f"{value:f}".rstrip("0"), repr(float(value))
+    return Spelling(digits, shortest if Decimal(shortest) == value else digits)
+
+
+def keeps_numbers(first: str, second: str) -> bool:
+    """Whether `second` has the digits of `first` in their order, or each of its numbers in any order.
+
+    A form with no digits at all, such as a currency's code, has bent none.
+    """
+    old, new = _numbers(first), _numbers(second)
+    return not new or "".join(old) == "".join(new) or {*map(_padded, old)} <= {*map(_padded, new)}
+
+
+def invents_numbers(first: str, start: str) -> bool:
+    """Whether the start of a later try already has more new numbers than the words of `first` can explain.
+
+    "March" may become 03. But a text with no digits, such as "next Tuesday", explains none.
+    """
+    old, new = _numbers(first), _numbers(start)
+    if not old:
+        return bool(new)
+    if "".join(old).startswith("".join(new)):
+        return False
+    known = [*old, *map(_padded, old)]
+    invented = [digits for digits in new if digits.strip("0") and not any(each.startswith(digits) for each in known)]
+    return len(invented) > len(re.findall(r"[^\W\d_]+", first))
+
+
+def _padded(digits: str) -> str:
+    """A day or an hour may gain a zero. A postcode that is too short may not."""
+    return digits.zfill(2)
+
+
+def _numbers(text: str) -> list[str]:
+    """The hour of 7:30 PM counts as 19."""
+
+    def of_24(hour: re.Match[str]) -> str:
+        return str(int(hour[1]) % 12 + (12 if hour[2] in "pP" else 0))
+
+    runs = re.findall(r"\d+", _CLOCK_HOUR.sub(of_24, text))
+    return ["".join(str(int(digit)) for digit in run) for run in runs]  # in any script

@@ -1,0 +1,27 @@
+"""What a constraint needs from the writer of its reply, which alone knows the model's markers."""
+
+from typing import TYPE_CHECKING, Protocol
+
+from mlx_engine.response.chunks import FinishReason
+
+if TYPE_CHECKING:
+    from mlx_engine.grammar.schema.reader import Reader
+
+
+class Output(Protocol):
+    token_count: int
+
+    @property
+    def reader(self) -> "Reader | None":
+        """Of the value under a schema that the next token belongs to, if there is one."""
+
+    def sign_of(self, token: int) -> str | None:
+        """The character by which that reader knows the token, if it is a marker."""
+
+    def may_be_text(self, marker: int) -> bool:
+        """Whether a marker that the grammar does not expect here may be meant as its characters."""
+
+    def add(self, token: int, logprobs: list[tuple[int, float]] | None, text: str | None = None) -> bool:
+        """Streams a token, with `text` in place of its own if that is given. True if it completed a stop string."""
+
+    def close(self, reason: FinishReason) -> FinishReason: ...

@@ -1,0 +1,245 @@
+"""Keeps a mask from rewriting a value that the model is sure of.
+
+A mask sees one token ahead. A model that means 150, under a maximum of 120, may write 15, and then only end. So a
+number, or a string with a format or pattern, is held back until it has ended. A *conflict* is a place in it where the
+mask forbids what the model wants. From there the model finishes the value with no mask, which shows what it means:
+
+- A number's value decides. A valid one is taken, and any other is an error.
+- A string is tried again, with the dead end weighted down. The new try must keep the numbers of the first.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from mlx_engine.grammar.digits import WrittenNumber
+from mlx_engine.grammar.held import HeldValue, text_of
+from mlx_engine.grammar.matcher import Matcher
+from mlx_engine.grammar.output import Output
+from mlx_engine.picks import ANY_TOKEN, Choices, Mask, Pick
+
+if TYPE_CHECKING:
+    from mlx_engine.grammar.schema.reader import Reader
+
+MOST_DEAD_ENDS = 8  # for one value
+_SURE = math.log(0.2)  # the model is sure of something forbidden if all allowed tokens together are less likely
+_NO_OPINION = math.log(12)  # the entropy of a model that is torn among a dozen tokens, as random weights are
+_MOST_UNMASKED = 40  # tokens
+_IN_A_NUMBER = np.frombuffer(b"0123456789.eE+-", np.uint8)
+
+
+class Taken(NamedTuple):
+    pick: Pick
+    text: str | None = None  # in place of the token's own
+
+
+@dataclass(frozen=True)
+class _Conflict:
+    masked: Pick  # what was picked within the mask
+    favourite: Pick  # what the model wanted
+    allowed: float  # the log-probability of all allowed tokens together
+
+    @classmethod
+    def at(cls, pick: Pick) -> "_Conflict | None":
+        odds = pick.odds
+        if odds and odds.forbidden_favourite and odds.entropy < _NO_OPINION:
+            return cls(pick, odds.forbidden_favourite, odds.allowed)
+        return None
+
+    @property
+    def is_sure(self) -> bool:
+        return self.allowed < _SURE
+
+
+class Steering:
+    def __init__(self, matcher: Matcher, output: Output, has_schemas: bool) -> None:
+        self.matcher = matcher  # after every token but the unmasked ones
+        self._table, self._output, self._has_schemas = matcher.table, output, has_schemas
+        self._value: HeldValue | None = None
+        self._conflict: _Conflict | None = None  # while the model writes with no mask
+        self._led: list[int] = []  # the tokens that come next
+        self._narrowed: Mask | None = None  # for the next token only
+
+    @property
+    def pending(self) -> list[int]:
+        """The reply's last tokens, which are not yet final."""
+        return [pick.token for pick in (*self._value.picks, *self._value.unmasked)] if self._value else []
+
+    @property
+    def reader(self) -> "Reader | None":
+        return self._value.reader if self._value else self._output.reader
+
+    @property
+    def has_usual_choices(self) -> bool:
+        return not (self._conflict or self._led) and self._narrowed is None and self._weights() is None
+
+    def choices(self) -> Choices:
+        if self._conflict:
+            return ANY_TOKEN
+        if self._led:
+            mask = np.arange(self._table.rows) == self._led[0]
+        else:
+            mask = self._with_markers(self.matcher.mask()) if self._narrowed is None else self._narrowed
+        is_at_value = self._value is not None or (self.reader is not None and self.reader.place.is_at_value)
+        return Choices(mask, self._weights() or {}, wants_odds=is_at_value)
+
+    def usual_choices(self, mask: Mask) -> Choices:
+        """After a guess, which may have led into a value."""
+        return Choices(self._with_markers(mask), wants_odds=self._has_schemas)
+
+    def is_finished(self, is_last_chance: bool) -> bool:
+        """A held number may look finished to the grammar, while the model means to go on."""
+        if self._conflict or (self._value and not is_last_chance):
+            return False
+        if self._narrowed is not None:
+            return bool(np.count_nonzero(self._narrowed) == np.count_nonzero(self._narrowed[self._table.eos_ids]))
+        return self.matcher.is_finished(thorough=is_last_chance)
+
+    def release(self) -> list[Taken]:
+        """Stops holding the tokens that the mask allowed."""
+        value, self._value = self._value, None
+        return [Taken(pick) for pick in value.picks] if value else []
+
+    def take(self, pick: Pick) -> list[Taken]:
+        """Gives the tokens that are now final. Any others that are no longer `pending` are taken back."""
+        if self._value and self._conflict:
+            return self._follow(self._value, self._conflict, pick)
+        conflict = _Conflict.at(pick) if self.has_usual_choices else None
+        self._led, self._narrowed = self._led[1:], None
+        if conflict and self.reader:
+            return self._resolve(self.reader, conflict)
+        return self._accept(pick)
+
+    # Markers
+
+    def _with_markers(self, mask: Mask) -> Mask:
+        """Where a marker's characters could start, the model may try the marker's own token."""
+        markers = [row for row, tokens in self._table.spellings.items() if mask[tokens[0]] and not mask[row]]
+        if markers:
+            mask = mask.copy()
+            mask[markers] = True
+        return mask
+
+    def _spell_marker(self, marker: int) -> list[Taken]:
+        """It is taken back. The model is led through its characters if they fit, and else chooses again."""
+        tokens = self._table.spellings[marker]
+        if self._output.may_be_text(marker) and self.matcher.count_allowed(tokens) == len(tokens):
+            self._led = tokens
+        else:
+            self._narrowed = self.matcher.mask()
+        return []
+
+    # Tokens that the mask allowed
+
+    def _accept(self, pick: Pick) -> list[Taken]:
+        if pick.token in self._table.spellings and not self.matcher.allows(pick.token):
+            return self._spell_marker(pick.token)
+        is_eos = pick.token in self._table.eos_ids
+        value = None if is_eos else self._value or self._new_value()
+        goes_on = value is not None and value.goes_on_with(pick)
+        if value and value.strays_with(pick, is_last=not goes_on):
+            return self._try_again(value, [*value.picks, pick], left=-math.inf)
+        if value and goes_on:
+            self._value = value
+            value.add(pick)
+            self.matcher.accept(pick.token)
+            return []
+        if not is_eos:
+            self.matcher.accept(pick.token)
+        return [*self.release(), Taken(pick)]
+
+    def _new_value(self) -> HeldValue | None:
+        """None where no value that is held can start."""
+        reader = self._output.reader
+        if reader is None:
+            return None
+        place = reader.place
+        may_start = place.is_before_value or place.is_at_number or place.is_in_form
+        return HeldValue(reader, self.matcher, self._output) if may_start else None
+
+    def _weights(self) -> dict[int, float] | None:
+        return self._value.dead_ends.weights_after(self._value.picks) if self._value else None
+
+    # Conflicts
+
+    def _resolve(self, reader: "Reader", conflict: _Conflict) -> list[Taken]:
+        wanted = text_of([conflict.favourite], self._table, self._output)
+        if closing := self._closing_token(reader, wanted):
+            # The model may close its string, whatever it wanted after the quote.
+            if reader.string_end(text_of([conflict.masked], self._table, self._output)) is not None:
+                return self._accept(conflict.masked)
+            self._led = closing
+            return []
+        value = self._value or self._new_value()
+        if value is None:
+            return self._accept(conflict.masked)
+        is_in_number = value.is_number and (value.number([conflict.favourite]).text or wanted.endswith("-"))
+        if is_in_number or (conflict.is_sure and reader.place.is_in_form):
+            self._value, self._conflict = value, conflict
+            return self._follow(value, conflict, conflict.favourite)
+        if value.is_number and value.picks and conflict.is_sure and value.dead_ends.count < MOST_DEAD_ENDS:
+            # Only white space is held. An indent that is one space short is meant for a brace, and suits no digit.
+            return self._try_again(value, value.picks, conflict.allowed)
+        return self._accept(conflict.masked)
+
+    def _closing_token(self, reader: "Reader", wanted: str) -> list[int]:
+        """The first token of `wanted` up to its closing quote, if it has one that the grammar allows."""
+        end = reader.string_end(wanted) if reader.place.is_in_string else None
+        if end is None or wanted[end - 1] != '"':
+            return []
+        tokens = self._table.encode(wanted[:end])
+        is_allowed = tokens and self.matcher.mask()[tokens[0]] and self.matcher.count_allowed(tokens) == len(tokens)
+        return tokens[:1] if is_allowed else []
+
+    def _follow(self, value: HeldValue, conflict: _Conflict, pick: Pick) -> list[Taken]:
+        """Takes a token that no mask has held."""
+        value.unmasked.append(pick)
+        unmasked = value.unmasked
+        goes_on = value.number(unmasked).may_go_on if value.is_number else not value.is_closed_by(unmasked)
+        if goes_on and len(unmasked) < _MOST_UNMASKED and pick.token not in self._table.eos_ids:
+            return []
+        self._conflict, value.unmasked = None, []
+        if value.is_number:
+            return self._settle_number(value, conflict, unmasked)
+        if value.first_try is None:
+            value.first_try = value.string(unmasked)
+        return self._try_again(value, value.picks, conflict.allowed)
+
+    def _try_again(self, value: HeldValue, dead_end: list[Pick], left: float) -> list[Taken]:
+        if value.dead_ends.count == MOST_DEAD_ENDS or not value.dead_ends.add(dead_end, left):
+            raise value.error(json.dumps(value.first_try, ensure_ascii=False))
+        value.restart()
+        self.matcher, self._led = value.matcher_at_start(), []
+        return []
+
+    def _settle_number(self, value: HeldValue, conflict: _Conflict, unmasked: list[Pick]) -> list[Taken]:
+        meant, masked = value.number(unmasked), conflict.masked
+        masked_ends_it = self._table.first_bytes[masked.token] not in _IN_A_NUMBER
+        if not meant.text or (meant.is_json and masked_ends_it and value.number([masked]).text == meant.text):
+            return self._accept(masked)
+        text = self._take_number(value, meant)
+        if text is not None:
+            picks = value.picks_of(meant, unmasked)
+            return [Taken(pick, text if count == len(picks) else "") for count, pick in enumerate(picks, 1)]
+        # An enum is a plain mask. So is the choice of a first digit, by a model that is not sure.
+        if value.lists_its_numbers or not (conflict.is_sure or value.number().text):
+            return self._accept(masked)
+        raise value.error(meant.text)
+
+    def _take_number(self, value: HeldValue, number: WrittenNumber) -> str | None:
+        """Moves the grammar past it, so that it must end there, and gives its text. None if it is not valid."""
+        gap, head = "".join(filter(str.isspace, number.lead)), value.head
+        for spelling in number.spellings():
+            if not (spelling.for_mask.startswith(head) and spelling.for_reply.startswith(head)):
+                continue
+            matcher, tokens = value.matcher_at_start(), self._table.encode(gap + spelling.for_mask.removeprefix(head))
+            if matcher.accept_prefix(tokens) < len(tokens):
+                continue
+            endings = matcher.mask() & ~np.isin(self._table.first_bytes, _IN_A_NUMBER)
+            if endings.any():
+                self.matcher, self._narrowed, self._value = matcher, endings, None
+                return gap + spelling.for_reply.removeprefix(head)
+        return None

@@ -1,0 +1,42 @@
+"""What passes between the sampler and a reply: the limits on a pick, and the pick itself. No MLX."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Mask = NDArray[np.bool_]  # true for each token that may come next
+
+
+@dataclass(frozen=True, slots=True)
+class Choices:
+    """The tokens among which one pick is made."""
+
+    mask: Mask | None = None  # None allows all
+    weights: Mapping[int, float] = field(default_factory=dict)  # the log of a factor on some tokens' probabilities
+    wants_odds: bool = False
+
+
+ANY_TOKEN = Choices()
+
+
+class Pick(NamedTuple):
+    token: int
+    is_finite: bool
+    logprobs: list[tuple[int, float]] | None  # the token's own, then the alternatives
+    odds: "Odds | None" = None
+
+
+class Odds(NamedTuple):
+    """What the model thought of a masked pick. It is taken after penalties, and before temperature."""
+
+    picked: float  # its log-probability
+    others: float  # that of all the other allowed tokens together, with their weights
+    entropy: float  # of all tokens, allowed or not
+    forbidden_favourite: Pick | None  # the likeliest of them, where the mask forbids it
+
+    @property
+    def allowed(self) -> float:
+        return float(np.logaddexp(self.picked, self.others))
