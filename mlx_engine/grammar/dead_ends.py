@@ -9,35 +9,35 @@ from mlx_engine.picks import Pick
 
 
 @dataclass
-class Place:
+class _Node:
     """A start of the value that some try has been through."""
 
     weights: dict[int, float] = field(default_factory=dict)  # for a token, the log of the probability left beneath it
-    next: dict[int, "Place"] = field(default_factory=dict)
+    next: dict[int, "_Node"] = field(default_factory=dict)
 
 
 class DeadEnds:
     def __init__(self) -> None:
         self.count = 0
-        self._start = Place()
+        self._start = _Node()
 
     def weights_after(self, picks: Sequence[Pick]) -> dict[int, float] | None:
         """None where no try has been."""
-        place = self._start if self.count else None
+        node = self._start if self.count else None
         for pick in picks:
-            if place is None:
+            if node is None:
                 break
-            place = place.next.get(pick.token)
-        return place.weights if place else None
+            node = node.next.get(pick.token)
+        return node.weights if node else None
 
     def add(self, picks: Sequence[Pick], left: float) -> bool:
         """After `picks`, only the log-probability `left` can lead anywhere. False if no way at all is left."""
         self.count += 1
-        places = [self._start]
+        nodes = [self._start]
         for pick in picks:
-            places.append(places[-1].next.setdefault(pick.token, Place()))
-        for place, pick in zip(reversed(places[:-1]), reversed(picks), strict=True):
+            nodes.append(nodes[-1].next.setdefault(pick.token, _Node()))
+        for node, pick in zip(reversed(nodes[:-1]), reversed(picks), strict=True):
             assert pick.odds
-            place.weights[pick.token] = left
+            node.weights[pick.token] = left
             left = float(np.logaddexp(pick.odds.others, pick.odds.picked + left))
         return left > -np.inf

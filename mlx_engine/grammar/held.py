@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING
 
 from mlx_engine.errors import LONGEST_QUOTE, BrokenSchemaError, one_line
 from mlx_engine.grammar.dead_ends import DeadEnds
-from mlx_engine.grammar.digits import WrittenNumber, invents_numbers, keeps_numbers
+from mlx_engine.grammar.first_try import FirstTry
 from mlx_engine.grammar.matcher import Matcher
 from mlx_engine.grammar.output import Output
 from mlx_engine.grammar.tokens import TokenTable
+from mlx_engine.grammar.written_number import WrittenNumber
 from mlx_engine.picks import Pick
 
 if TYPE_CHECKING:
     from mlx_engine.grammar.schema.reader import Reader
+
+_MOST_SPACES = 8  # in a string that is one value, and not prose
 
 
 class HeldValue:
@@ -23,12 +26,18 @@ class HeldValue:
         self.picks: list[Pick] = []  # which the mask allowed
         self.unmasked: list[Pick] = []  # which followed them, from a conflict on
         self.dead_ends = DeadEnds()
-        self.first_try: str | None = None  # at a string
+        self.first_try: FirstTry | None = None  # at a string, once that has met a conflict
+        self._spaces = 0
 
     @property
     def is_number(self) -> bool:
         """Or it may yet become one."""
         return self._start.place.is_at_number and not self.reader.place.is_in_string
+
+    @property
+    def is_prose(self) -> bool:
+        """Prose under a pattern has no one right wording to keep, so a plain mask serves."""
+        return self._spaces > _MOST_SPACES and not self.is_number
 
     @property
     def lists_its_numbers(self) -> bool:
@@ -53,21 +62,29 @@ class HeldValue:
         return place.has_text or self.first_try is not None
 
     def strays_with(self, pick: Pick, is_last: bool) -> bool:
-        """Whether a token takes a later try at a string away from the numbers of the first."""
-        if self.first_try is None:
+        """Whether a token takes a later try at a string away from the first."""
+        if self.first_try is None or self.is_prose:
             return False
         text = self.string([pick])
-        return invents_numbers(self.first_try, text) or (is_last and not keeps_numbers(self.first_try, text))
+        return not self.first_try.is_kept_by(text) if is_last else self.first_try.is_added_to_by(text)
+
+    def is_only_respelt_by(self, pick: Pick) -> bool:
+        """Whether a token goes on with the first try, apart from its punctuation."""
+        return self.first_try is not None and self.first_try.starts_like(self.string([pick]))
 
     def add(self, pick: Pick) -> None:
+        text = self._text([pick])
+        if self.reader.place.is_in_string:
+            self._spaces += text.count(" ")
         self.picks.append(pick)
-        self.reader = self.reader.after(self._text([pick]))
+        self.reader = self.reader.after(text)
 
     def matcher_at_start(self) -> Matcher:
         return self._start_matcher.fork()
 
     def restart(self) -> None:
         self.reader, self.picks, self.unmasked = self._start, [], []
+        self._spaces = 0
 
     def number(self, more: Sequence[Pick] = ()) -> WrittenNumber:
         return WrittenNumber.at_start_of(self.head + self._text([*self.picks, *more]), self._start.place.is_in_list)

@@ -5,7 +5,7 @@ number, or a string with a format or pattern, is held back until it has ended. A
 mask forbids what the model wants. From there the model finishes the value with no mask, which shows what it means:
 
 - A number's value decides. A valid one is taken, and any other is an error.
-- A string is tried again, with the dead end weighted down. The new try must keep the numbers of the first.
+- A string is tried again, with the dead end weighted down. The new try must keep what the first one said.
 """
 
 import json
@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from mlx_engine.grammar.digits import WrittenNumber
+from mlx_engine.grammar.first_try import FirstTry
 from mlx_engine.grammar.held import HeldValue, text_of
 from mlx_engine.grammar.matcher import Matcher
 from mlx_engine.grammar.output import Output
+from mlx_engine.grammar.written_number import WrittenNumber
 from mlx_engine.picks import ANY_TOKEN, Choices, Mask, Pick
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 MOST_DEAD_ENDS = 8  # for one value
 _SURE = math.log(0.2)  # the model is sure of something forbidden if all allowed tokens together are less likely
+_LIKELIER_THAN_NOT = math.log(0.5)
 _NO_OPINION = math.log(12)  # the entropy of a model that is torn among a dozen tokens, as random weights are
 _MOST_UNMASKED = 40  # tokens
 _IN_A_NUMBER = np.frombuffer(b"0123456789.eE+-", np.uint8)
@@ -174,13 +176,30 @@ class Steering:
             self._led = closing
             return []
         value = self._value or self._new_value()
-        if value is None:
+        if value is None or value.is_prose:
             return self._accept(conflict.masked)
-        is_in_number = value.is_number and (value.number([conflict.favourite]).text or wanted.endswith("-"))
-        if is_in_number or (conflict.is_sure and reader.place.is_in_form):
+        if value.first_try:
+            return self._mend_string(value, conflict) if conflict.is_sure else self._accept(conflict.masked)
+        if self._is_worth_following(value, conflict, wanted):
             self._value, self._conflict = value, conflict
             return self._follow(value, conflict, conflict.favourite)
-        if value.is_number and value.picks and conflict.is_sure and value.dead_ends.count < MOST_DEAD_ENDS:
+        return self._start_value(value, conflict, wanted)
+
+    def _is_worth_following(self, value: HeldValue, conflict: _Conflict, wanted: str) -> bool:
+        is_minus_sign = wanted.endswith("-")
+        if value.is_number and (is_minus_sign or value.number([conflict.favourite]).text):
+            return True
+        after = value.reader.after(wanted).place
+        return conflict.is_sure and (value.reader.place.is_in_form or (after.is_in_form and after.has_text))
+
+    def _start_value(self, value: HeldValue, conflict: _Conflict, wanted: str) -> list[Taken]:
+        """The model wanted a value of another type. Mostly the mask steers it, as from "12" to 12."""
+        place = value.reader.place
+        if not (conflict.is_sure and place.is_before_value):
+            return self._accept(conflict.masked)
+        if wanted.strip() == "null" and (place.may_have_form or not place.lists_its_numbers):
+            raise value.error("null")  # it has no value to give, and would invent one
+        if value.picks and value.dead_ends.count < MOST_DEAD_ENDS:
             # Only white space is held. An indent that is one space short is meant for a brace, and suits no digit.
             return self._try_again(value, value.picks, conflict.allowed)
         return self._accept(conflict.masked)
@@ -204,13 +223,17 @@ class Steering:
         self._conflict, value.unmasked = None, []
         if value.is_number:
             return self._settle_number(value, conflict, unmasked)
-        if value.first_try is None:
-            value.first_try = value.string(unmasked)
+        value.first_try = FirstTry(value.string(unmasked))
+        return self._mend_string(value, conflict)
+
+    def _mend_string(self, value: HeldValue, conflict: _Conflict) -> list[Taken]:
+        if value.is_only_respelt_by(conflict.masked):
+            return self._accept(conflict.masked)
         return self._try_again(value, value.picks, conflict.allowed)
 
     def _try_again(self, value: HeldValue, dead_end: list[Pick], left: float) -> list[Taken]:
         if value.dead_ends.count == MOST_DEAD_ENDS or not value.dead_ends.add(dead_end, left):
-            raise value.error(json.dumps(value.first_try, ensure_ascii=False))
+            raise value.error(json.dumps(value.first_try.text if value.first_try else "", ensure_ascii=False))
         value.restart()
         self.matcher, self._led = value.matcher_at_start(), []
         return []
@@ -224,10 +247,12 @@ class Steering:
         if text is not None:
             picks = value.picks_of(meant, unmasked)
             return [Taken(pick, text if count == len(picks) else "") for count, pick in enumerate(picks, 1)]
-        # An enum is a plain mask. So is the choice of a first digit, by a model that is not sure.
-        if value.lists_its_numbers or not (conflict.is_sure or value.number().text):
-            return self._accept(masked)
-        raise value.error(meant.text)
+        # To choose another first digit is to steer. To drop a sign or cut digits short is to rewrite.
+        would_rewrite = meant.text.startswith("-") or bool(value.number().text)
+        is_meant = conflict.is_sure or (would_rewrite and conflict.allowed < _LIKELIER_THAN_NOT)
+        if is_meant and not value.lists_its_numbers:  # an enum is a plain mask
+            raise value.error(meant.text)
+        return self._accept(masked)
 
     def _take_number(self, value: HeldValue, number: WrittenNumber) -> str | None:
         """Moves the grammar past it, so that it must end there, and gives its text. None if it is not valid."""

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from decimal import Decimal
 
 import pytest
@@ -115,13 +116,14 @@ def test_the_text_has_a_number_as_json_and_the_ids_are_the_models_own(engines, a
         ("8.5", UNIT),
         ("37", INTEGER | {"multipleOf": 6}),
         ("7:45", NUMBER),
+        ("2*100", NUMBER),
         ("1,2,3", NUMBER),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_a_number_that_the_schema_cannot_hold_is_named_and_quoted(ask, family, says, kind):
     call = spell_call(family, "buy", {"price": 555, "count": 2}).replace("555", says)
-    with pytest.raises(GrammarError, match=rf"wrote {says} for \$\.price,"):
+    with pytest.raises(GrammarError, match=rf"wrote {re.escape(says)} for \$\.price,"):
         calls(ask(family, call, tools=[tool("buy", **priced(kind))]))
 
 
@@ -175,6 +177,7 @@ def test_a_number_in_a_string_is_left_alone(ask):
     ("beliefs", "schema", "value"),
     [
         ({"8": 0.6, "5": 0.3, "4": 0.1}, INTEGER | {"maximum": 5}, 5),  # it is not sure of the 8
+        ({"9.5": 0.4, "9": 0.6}, INTEGER, 9),
         ({"7": 0.95, "2": 0.05}, {"enum": [1, 2]}, 2),
         ({"3e-05": 0.6, "0.0003": 0.4}, UNIT, 3e-05),
         ({'"$12"': 0.95, "12": 0.05}, NUMBER, 12),

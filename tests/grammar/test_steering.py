@@ -1,6 +1,7 @@
 """White space is the model's, and a string that it writes in another form is tried again."""
 
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -9,8 +10,9 @@ import pytest
 
 import mlx_engine
 from mlx_engine import Grammar, GrammarError
-from mlx_engine.grammar.digits import invents_numbers, keeps_numbers
+from mlx_engine.grammar.first_try import FirstTry
 from mlx_engine.grammar.steering import MOST_DEAD_ENDS
+from tests import tiny
 from tests.scripted import MARKERS, believe, calls, spell_answer, spell_call, tool
 
 pytestmark = pytest.mark.usefixtures("cheap_drafts")
@@ -112,8 +114,9 @@ def field(request, engines, monkeypatch):
         ({"7:30 PM": 0.9, "07:30": 0.05, "19:30": 0.01}, TIME),
         ({"Germany": 0.9, "GE": 0.01, "DE": 0.05}, {"type": "string", "pattern": "^[A-Z]{2}$"}),
         ({"555 867 5309": 0.9, "555-867 5309": 0.05, "555-867-5309": 0.001}, {"pattern": r"^\d+-\d+-\d{4}$|^none$"}),
+        ({"St. Louis": 0.9, "Ann City": 0.05, "St Louis": 0.001}, {"pattern": "^[A-Za-z ]+$"}),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_string_in_another_form_is_tried_again(field, beliefs, kind):
     assert field(beliefs, {"type": "string"} | kind) == list(beliefs)[-1]
@@ -132,6 +135,34 @@ def test_a_string_in_another_form_is_tried_again(field, beliefs, kind):
 def test_a_string_that_cannot_be_mended_is_named_and_quoted(field, beliefs, kind):
     with pytest.raises(GrammarError, match=rf'wrote "{next(iter(beliefs))}" for \$\.a,'):
         field(beliefs, kind)
+
+
+@pytest.mark.parametrize(
+    ("says", "schema", "quoted"),
+    [
+        ("null", {"type": "integer"}, "null"),
+        ("null", DATE, "null"),
+        ('"-250"', {"type": "string", "pattern": r"^\d+$"}, '"-250"'),
+    ],
+)
+def test_nothing_is_invented_or_dropped_at_a_values_start(
+    real_tokenizer_folder, tmp_path, monkeypatch, says, schema, quoted
+):
+    """A real vocabulary has one token for null, and one for a quote with a minus sign."""
+    folder = tiny.write_checkpoint(tmp_path, vocab_size=128256)
+    shutil.copy(real_tokenizer_folder("llama3") / "tokenizer.json", folder)
+    (folder / "tokenizer_config.json").write_text("{}")
+    with mlx_engine.load(folder) as engine:
+        believe(monkeypatch, engine, {f'{{"a": {says}}}': 0.99, '{"a": "250"}': 0.005, '{"a": 18}': 0.005})
+        with pytest.raises(GrammarError, match=f"wrote {quoted} for"):
+            _ = engine.complete([5], schema=record(a=schema), temperature=0).text
+
+
+def test_prose_under_a_pattern_is_steered_by_a_plain_mask(engines, monkeypatch):
+    start = '"one two three four five six seven eight nine ten'
+    believe(monkeypatch, engines("plain"), {start + ', or 11"': 0.99, start + ' and so on"': 0.01})
+    response = engines("plain").complete([5], schema={"pattern": "^[a-z ]+$"}, temperature=0)
+    assert response.text == start + ' and so on"'
 
 
 def test_the_tries_at_one_value_are_few(checkpoint, monkeypatch):
@@ -180,12 +211,24 @@ def test_so_does_a_regex(engines, monkeypatch):
         ("", "2023-01-01", False),
         ("March 14", "2023-03-14", False),
         ("941", "00941", False),
+        ("July 4th", "2015-07-04", False),
+        ("March 2027", "2027-03-20", False),
+        ("$19.99", "1999", False),
+        ("7.45", "07:45", True),
+        ("-250", "250", False),
+        ("José Müller", "jose-muller", True),
+        ("Mary-Jane", "Marianne", False),
+        ("Sean O'Brien", "Sean O", False),
+        ("Room 101", "Room", False),
+        ("José", "Sam", False),
+        ("example.org", "https://example.org", True),
         ("2027-3-7", "2027-03-07T00:00:00Z", True),
     ],
 )
-def test_a_second_try_must_keep_the_numbers_of_the_first(first, second, is_kept):
-    starts = [second[:count] for count in range(len(second) + 1)]
-    assert (keeps_numbers(first, second) and not any(invents_numbers(first, start) for start in starts)) == is_kept
+def test_a_second_try_must_keep_what_the_first_said(first, second, is_kept):
+    tried = FirstTry(first)
+    has_strayed = any(tried.is_added_to_by(second[:count]) for count in range(len(second)))
+    assert (tried.is_kept_by(second) and not has_strayed) == is_kept
 
 
 @pytest.mark.parametrize("family", ["gemma", "xml"])

@@ -2,10 +2,9 @@
 
 import json
 import re
-from typing import Self
 
 from mlx_engine.grammar.lark import TEXT, literal
-from mlx_engine.grammar.schema.reader import JsonReader, Phase, Reader, escaped
+from mlx_engine.grammar.schema.reader import JsonReader, Phase, TranslatingReader, escaped
 from mlx_engine.grammar.schema.rules import Rules
 from mlx_engine.grammar.schema.shapes import Object, Shape, Text
 from mlx_engine.grammar.schema.spacing import WHITE_SPACE
@@ -52,18 +51,14 @@ class GemmaRules(Rules):
         return f"{self._quote} {rule} {self._quote}"
 
 
-class GemmaReader(Reader):
+class GemmaReader(TranslatingReader):
     """A bare key waits, with the start of its value, until its end has been seen."""
 
     def __init__(self, root: Shape, quote: str) -> None:
         """`quote` is the character that stands for the quote's token."""
-        self._json, self._quote = JsonReader(root, after_colon=""), quote
+        super().__init__(JsonReader(root, after_colon=""))
+        self._quote = quote
         self._member = ""
-
-    def fork(self) -> Self:
-        twin = super().fork()
-        twin._json = self._json.fork()
-        return twin
 
     @property
     def place(self) -> JsonReader:

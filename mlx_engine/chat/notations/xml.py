@@ -2,14 +2,14 @@
 
 import json
 import re
-from typing import Any, Self
+from typing import Any
 
 import regex
 
 from mlx_engine.errors import GrammarError
 from mlx_engine.grammar.lark import TEXT, literal
 from mlx_engine.grammar.schema.numbers import Number, as_fraction
-from mlx_engine.grammar.schema.reader import JsonReader, Reader, escaped
+from mlx_engine.grammar.schema.reader import JsonReader, TranslatingReader, escaped
 from mlx_engine.grammar.schema.rules import Entry, Rules
 from mlx_engine.grammar.schema.shapes import Array, Constant, Object, Option, Shape, Text
 from mlx_engine.grammar.schema.strings import bare_string
@@ -70,22 +70,17 @@ class XmlRules(Rules):
         return self._names[key]
 
 
-class XmlReader(Reader):
+class XmlReader(TranslatingReader):
     """A value that can only be a string is passed on as it comes. Any other waits, since its end settles its type."""
 
     def __init__(self, root: Shape) -> None:
         self._root = Shape([_as_object(option) for option in root.options])
-        self._json = JsonReader(self._root)
+        super().__init__(JsonReader(self._root))
         self._ahead = self._json  # it has also read the value that waits
         self._unread = ""  # the start of a key, or of a value's end
         self._key: str | None = None
         self._waiting = ""
         self._is_text = self._may_be_text = False
-
-    def fork(self) -> Self:
-        twin = super().fork()
-        twin._json = self._json.fork()
-        return twin
 
     @property
     def place(self) -> JsonReader:

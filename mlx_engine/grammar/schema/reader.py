@@ -137,6 +137,10 @@ class JsonReader(Reader):
         return self.phase is Phase.IN_STRING and self._keeps_raw
 
     @property
+    def may_have_form(self) -> bool:
+        return any(isinstance(option, Text) and option.has_form for option in self._options)
+
+    @property
     def is_at_number(self) -> bool:
         """Before or within a value that may be a number."""
         if self.phase not in (Phase.BEFORE_VALUE, Phase.IN_WORD):
@@ -212,7 +216,7 @@ class JsonReader(Reader):
     def _open_quotes(self) -> None:
         is_key = self.phase is Phase.BEFORE_KEY
         self.phase, self._raw = Phase.IN_KEY if is_key else Phase.IN_STRING, ""
-        self._keeps_raw = is_key or any(isinstance(option, Text) and option.has_form for option in self._options)
+        self._keeps_raw = is_key or self.may_have_form
 
     def _open_container(self, is_object: bool) -> None:
         objects = tuple(option for option in self._options if isinstance(option, Object))
@@ -226,6 +230,18 @@ class JsonReader(Reader):
             self._options, self.phase = container.options(), Phase.BEFORE_VALUE
         else:
             self.phase = Phase.BEFORE_KEY
+
+
+class TranslatingReader(Reader):
+    """For another notation, which it passes on as JSON."""
+
+    def __init__(self, json_reader: JsonReader) -> None:
+        self._json = json_reader
+
+    def fork(self) -> Self:
+        twin = super().fork()
+        twin._json = self._json.fork()
+        return twin
 
 
 def escaped(text: str) -> str:

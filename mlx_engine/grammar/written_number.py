@@ -1,4 +1,4 @@
-"""Reads the number that a model wrote, and judges whether a second try at a string has kept the first one's numbers."""
+"""Reads the number that a model wrote with no mask, which need not be JSON."""
 
 import re
 from dataclasses import dataclass
@@ -7,11 +7,10 @@ from typing import Self
 
 # One mark may divide the digits into groups of three, or of two as in India. Another may be the decimal point.
 _READABLE = re.compile(
-    r"(?P<whole>-?(?:[1-9][0-9]{0,2}(?P<mark>[^0-9/:-])(?:[0-9]{2,3}(?P=mark))*[0-9]{3}|[0-9]+))"
+    r"(?P<whole>-?(?:[1-9][0-9]{0,2}(?P<mark>[,.'’_\s])(?:[0-9]{2,3}(?P=mark))*[0-9]{3}|[0-9]+))"
     r"(?:(?!(?P=mark))[.,](?P<fraction>[0-9]+))?(?P<exponent>[eE][+-]?[0-9]{1,3})?"
 )
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
-_CLOCK_HOUR = re.compile(r"(?<![\d:.])(\d{1,2})(?=(?:[:.]\d\d)* ?([ap])\.?m\b)", re.IGNORECASE)
 
 
 def _number_pattern(mark: str) -> re.Pattern[str]:
@@ -63,42 +62,3 @@ def _in_plain_digits(value: Decimal) -> Spelling:
         return Spelling(str(int(value)), str(int(value)))
     digits, shortest = f"{value:f}".rstrip("0"), repr(float(value))
     return Spelling(digits, shortest if Decimal(shortest) == value else digits)
-
-
-def keeps_numbers(first: str, second: str) -> bool:
-    """Whether `second` has the digits of `first` in their order, or each of its numbers in any order.
-
-    A form with no digits at all, such as a currency's code, has bent none.
-    """
-    old, new = _numbers(first), _numbers(second)
-    return not new or "".join(old) == "".join(new) or {*map(_padded, old)} <= {*map(_padded, new)}
-
-
-def invents_numbers(first: str, start: str) -> bool:
-    """Whether the start of a later try already has more new numbers than the words of `first` can explain.
-
-    "March" may become 03. But a text with no digits, such as "next Tuesday", explains none.
-    """
-    old, new = _numbers(first), _numbers(start)
-    if not old:
-        return bool(new)
-    if "".join(old).startswith("".join(new)):
-        return False
-    known = [*old, *map(_padded, old)]
-    invented = [digits for digits in new if digits.strip("0") and not any(each.startswith(digits) for each in known)]
-    return len(invented) > len(re.findall(r"[^\W\d_]+", first))
-
-
-def _padded(digits: str) -> str:
-    """A day or an hour may gain a zero. A postcode that is too short may not."""
-    return digits.zfill(2)
-
-
-def _numbers(text: str) -> list[str]:
-    """The hour of 7:30 PM counts as 19."""
-
-    def of_24(hour: re.Match[str]) -> str:
-        return str(int(hour[1]) % 12 + (12 if hour[2] in "pP" else 0))
-
-    runs = re.findall(r"\d+", _CLOCK_HOUR.sub(of_24, text))
-    return ["".join(str(int(digit)) for digit in run) for run in runs]  # in any script
