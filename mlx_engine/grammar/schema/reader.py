@@ -112,7 +112,9 @@ class JsonReader(Reader):
 
     @property
     def is_between_tokens(self) -> bool:
-        return self.container is not None and self.phase in (Phase.BEFORE_KEY, Phase.BEFORE_VALUE, Phase.AFTER)
+        if self.container is None or self.phase in (Phase.IN_KEY, Phase.IN_STRING):
+            return False
+        return self.phase is not Phase.IN_WORD or self._raw in ("true", "false", "null")
 
     @property
     def is_at_value(self) -> bool:
