@@ -7,16 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import mlx.core as mx
-import numpy as np
-from llguidance import LLMatcher
 from mlx_lm.generate import BatchGenerator
 
 from mlx_engine.bench.answer_tasks import TASKS, Task
-from mlx_engine.bench.contest import GREEDY, Arena, Contest
+from mlx_engine.bench.contest import GREEDY, Arena, Contest, their_masks
 from mlx_engine.bench.results import Result
 from mlx_engine.engine import Engine
 from mlx_engine.errors import GrammarError
+from mlx_engine.grammar.lark import Lark
+from mlx_engine.grammar.lark_matcher import LarkMatcher
 from mlx_engine.grammar.tokens import TokenTable
 from mlx_engine.response.response import Response
 
@@ -32,7 +31,7 @@ class _Plain:
     """A request as mlx-lm gets it."""
 
     prompt: list[int]
-    lark: str
+    lark: str  # with llguidance's own reading of the schema, and its default white space
 
 
 def answers(arena: Arena) -> Iterator[Result]:
@@ -81,17 +80,18 @@ def their_answers(contest: Contest, tasks: Sequence[Task], as_call: bool) -> lis
     engine = contest.engine
     table = TokenTable.of_model(engine.tokenizer, engine.model.rows, engine.model.eos_ids)
     requests = [_plain_request(engine, task, as_call) for task in tasks]
-    masks = [_PlainMasks(table, request.lark) for request in requests]
     generator = BatchGenerator(contest.model, stop_tokens=[[token] for token in table.eos_ids])
-    generator.insert(
+    uids = generator.insert(
         [request.prompt for request in requests],
         max_tokens=[_MAX_TOKENS] * len(requests),
-        logits_processors=[[mask] for mask in masks],
+        logits_processors=[[their_masks(LarkMatcher(Lark(request.lark), table))] for request in requests],
     )
-    while generator.next_generated():
-        pass
+    texts = dict.fromkeys(uids, b"")
+    while responses := generator.next_generated():
+        for response in responses:
+            texts[response.uid] += table.text(response.token)
     generator.close()
-    return [mask.value() for mask in masks]
+    return [_parsed(text.decode(errors="replace")) for text in texts.values()]
 
 
 def _prompt_options(engine: Engine, task: Task, as_call: bool) -> dict[str, Any]:
@@ -117,29 +117,8 @@ def _plain_request(engine: Engine, task: Task, as_call: bool) -> _Plain:
     return _Plain([*prompt, *start], f'start: " "? value\nvalue: {rule}')
 
 
-class _PlainMasks:
-    """A logits processor with llguidance's own reading of a schema, and its default white space."""
-
-    def __init__(self, table: TokenTable, lark: str) -> None:
-        self._table, self._matcher = table, LLMatcher(table.backend, lark, log_level=0)
-        self._text: bytes | None = None  # None until the prompt has been read
-
-    def __call__(self, tokens: mx.array, logits: mx.array) -> mx.array:
-        if self._text is None:
-            self._text = b""
-        elif not self._matcher.is_stopped():
-            self._matcher.consume_token(int(tokens[-1]))
-            self._text += self._table.bytes[int(tokens[-1])]
-        allowed = np.zeros(self._table.rows, np.bool_)
-        if self._matcher.is_stopped():
-            allowed[self._table.eos_ids] = True
-        else:
-            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-            allowed |= np.unpackbits(bits, count=len(allowed), bitorder="little").view(np.bool_)
-        return mx.where(mx.array(np.asarray(allowed, bool)), logits, -mx.inf)
-
-    def value(self) -> Answer:
-        try:
-            return dict(json.loads(self._text or b""))
-        except ValueError:
-            return None
+def _parsed(text: str) -> Answer:
+    try:
+        return dict(json.loads(text))
+    except ValueError:
+        return None

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.convert import convert
 from mlx_lm.generate import generate_step
@@ -20,6 +21,7 @@ from mlx_engine.bench.shapes import HOST_BOUND, SHAPES
 from mlx_engine.bench.synthetic import write_byte_tokenizer, write_four_bit_model, write_random_model
 from mlx_engine.engine import Engine, load
 from mlx_engine.errors import InvalidRequestError
+from mlx_engine.grammar.matcher import Matcher
 from mlx_engine.hub import ModelFiles
 from mlx_engine.model.device import Device
 
@@ -30,6 +32,20 @@ _MOST_RUNNING = 32  # as in mlx-lm's batches
 
 def their_sampler(sampling: dict[str, Any]) -> Any:
     return make_sampler(temp=sampling["temperature"], top_p=sampling.get("top_p", 0))
+
+
+def their_masks(constraint: Matcher) -> Callable[[mx.array, mx.array], mx.array]:
+    """A matcher's masks, as a logits processor for one reply of mlx-lm's."""
+    matcher, calls = constraint.fork(), 0
+
+    def process(tokens: mx.array, logits: mx.array) -> mx.array:
+        nonlocal calls
+        calls += 1
+        if calls > 1 and not matcher.is_finished():
+            matcher.accept(int(tokens[-1]))
+        return mx.where(mx.array(np.asarray(matcher.mask(), bool)), logits, -mx.inf)
+
+    return process
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,15 @@
 """Rows in which drafts can save passes."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 from mlx_lm.generate import speculative_generate_step
 
-from mlx_engine.bench.contest import Arena, Run, fetch, run_ours, their_model, watch
+from mlx_engine.bench.contest import Arena, Run, fetch, run_ours, their_masks, their_model, watch
 from mlx_engine.bench.prompts import PROSE, take
 from mlx_engine.bench.results import Result, interleave
 from mlx_engine.bench.single import LEVEL, race, rates
@@ -51,7 +50,7 @@ def extraction(arena: Arena) -> Iterator[Result]:
 
     ours, theirs = interleave(
         lambda case: contest.ours(case[0], 128, grammar=case[1]),
-        lambda case: contest.theirs(case[0], 128, logits_processors=[_logits_processor(case[2])]),
+        lambda case: contest.theirs(case[0], 128, logits_processors=[their_masks(case[2])]),
         [prepared(*case) for case in cases],
     )
     name = f"JSON extraction, {contest.label}"
@@ -83,20 +82,6 @@ def draft_model(arena: Arena) -> Iterator[Result]:
             return takewhile(lambda token: token not in engine.model.eos_ids, (token for token, *_ in steps))
 
         yield rates(name, *interleave(ours, lambda prompt: watch(partial(tokens, prompt), 0), prompts), 1)
-
-
-def _logits_processor(constraint: Matcher) -> Callable[[mx.array, mx.array], mx.array]:
-    """The same llguidance masks as ours, in the form that mlx-lm takes."""
-    matcher, calls = constraint.fork(), 0
-
-    def process(tokens: mx.array, logits: mx.array) -> mx.array:
-        nonlocal calls
-        calls += 1
-        if calls > 1 and not matcher.is_finished():
-            matcher.accept(int(tokens[-1]))
-        return mx.where(mx.array(np.asarray(matcher.mask(), bool)), logits, -mx.inf)
-
-    return process
 
 
 def _passes(name: str, runs: list[Run], at_most: float) -> Result:

@@ -31,12 +31,12 @@ class Ruling:
 class Constraint:
     """The worker calls it. It does its slow work, and streams its tokens, on its own helper thread."""
 
-    def __init__(self, start: Matcher, output: Output, request: Request, has_schemas: bool, speculates: bool) -> None:
+    def __init__(self, start: Matcher, output: Output, request: Request, has_schemas: bool, most_guesses: int) -> None:
         self._output, self._steering = output, Steering(start.fork(), output, has_schemas)
         self._limit = request.max_length - len(request.prompt.ids)
         self._spare = min(request.spare, _MOST_PAST_LIMIT)
         self._eos_ids = start.table.eos_ids
-        self._forecast = Forecast() if speculates else None
+        self._forecast = Forecast(most_guesses) if most_guesses else None
         self._helper = helper.Helper()
         self._job: Future[Ruling] | None = None
 

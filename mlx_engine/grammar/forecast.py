@@ -13,25 +13,25 @@ from mlx_engine.grammar.steering import Steering
 if TYPE_CHECKING:
     from mlx_engine.grammar.schema.reader import Reader
 
-_MOST_TOKENS = 31
 _MOST_CHARACTERS = 256
 
 
 class Forecast:
-    def __init__(self) -> None:
+    def __init__(self, most_tokens: int) -> None:
+        self._most = most_tokens
         self.tokens: list[int] = []
 
     def update(self, steering: Steering, token: int | None) -> None:
         """After the reply has gained `token`. With None, it has changed in some other way."""
         if not steering.has_usual_choices:
             self.tokens = []
-        elif self.tokens[:1] == [token] and 1 < len(self.tokens) < _MOST_TOKENS - 1:
+        elif self.tokens[:1] == [token] and 1 < len(self.tokens) < self._most - 1:
             self.tokens = self.tokens[1:]
         elif steering.reader:
             text = _likely_text(steering.matcher, steering.reader)
-            self.tokens = steering.matcher.table.encode(text)[:_MOST_TOKENS] if text else []
+            self.tokens = steering.matcher.table.encode(text)[: self._most] if text else []
         else:
-            self.tokens = steering.matcher.forced_tokens(_MOST_TOKENS)
+            self.tokens = steering.matcher.forced_tokens(self._most)
 
 
 def _likely_text(start: Matcher, reader: "Reader") -> str:

@@ -27,7 +27,6 @@ class HeldValue:
         self.unmasked: list[Pick] = []  # which followed them, from a conflict on
         self.dead_ends = DeadEnds()
         self.first_try: FirstTry | None = None  # at a string, once that has met a conflict
-        self._spaces = 0
 
     @property
     def is_number(self) -> bool:
@@ -37,7 +36,7 @@ class HeldValue:
     @property
     def is_prose(self) -> bool:
         """Prose under a pattern has no one right wording to keep, so a plain mask serves."""
-        return self._spaces > _MOST_SPACES and not self.is_number
+        return self.reader.place.text.count(" ") > _MOST_SPACES
 
     @property
     def lists_its_numbers(self) -> bool:
@@ -73,18 +72,14 @@ class HeldValue:
         return self.first_try is not None and self.first_try.starts_like(self.string([pick]))
 
     def add(self, pick: Pick) -> None:
-        text = self._text([pick])
-        if self.reader.place.is_in_string:
-            self._spaces += text.count(" ")
         self.picks.append(pick)
-        self.reader = self.reader.after(text)
+        self.reader = self.reader.after(self._text([pick]))
 
     def matcher_at_start(self) -> Matcher:
         return self._start_matcher.fork()
 
     def restart(self) -> None:
         self.reader, self.picks, self.unmasked = self._start, [], []
-        self._spaces = 0
 
     def number(self, more: Sequence[Pick] = ()) -> WrittenNumber:
         return WrittenNumber.at_start_of(self.head + self._text([*self.picks, *more]), self._start.place.is_in_list)

@@ -106,7 +106,7 @@ class Steering:
         return [Taken(pick) for pick in value.picks] if value else []
 
     def take(self, pick: Pick) -> list[Taken]:
-        """Gives the tokens that are now final. Any others that are no longer `pending` are taken back."""
+        """Gives the tokens that become final. A token that is neither among them nor in `pending` is taken back."""
         if self._value and self._conflict:
             return self._follow(self._value, self._conflict, pick)
         conflict = _Conflict.at(pick) if self.has_usual_choices else None
@@ -159,7 +159,7 @@ class Steering:
         if reader is None:
             return None
         place = reader.place
-        may_start = place.is_before_value or place.is_at_number or place.is_in_form
+        may_start = place.is_at_number or place.is_in_form or (place.is_before_value and place.may_have_form)
         return HeldValue(reader, self.matcher, self._output) if may_start else None
 
     def _weights(self) -> dict[int, float] | None:

@@ -106,8 +106,9 @@ def _odds(logits: mx.array, masked: mx.array, tokens: mx.array, weights: "_Weigh
     """It takes exp only once, since that is slow on the CPU."""
     shifted = mx.maximum(logits - logits.max(axis=1, keepdims=True), _LEAST_LOGIT)
     chances = mx.exp(shifted)
-    log_total = mx.log(chances.sum(axis=1, keepdims=True))
-    entropy = log_total - (chances * shifted).sum(axis=1, keepdims=True) / mx.exp(log_total)
+    total = chances.sum(axis=1, keepdims=True)
+    log_total = mx.log(total)
+    entropy = log_total - (chances * shifted).sum(axis=1, keepdims=True) / total
     # The other tokens are summed by themselves, since a subtraction would lose what little is often left.
     others = mx.put_along_axis(chances * (masked > -mx.inf), tokens[:, None], mx.array(0.0), axis=1)
     if weights:

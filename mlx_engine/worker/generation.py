@@ -16,6 +16,7 @@ from mlx_engine.response.chunks import FinishReason, Outcome, TokenLogprob
 from mlx_engine.sample.penalties import Penalties
 from mlx_engine.sample.sampler import Draw
 from mlx_engine.speculate.guesser import Guesser
+from mlx_engine.speculate.offer import LONGEST_DRAFT
 from mlx_engine.speculate.source import Candidate
 from mlx_engine.text.tokenizer import TextTokenizer
 from mlx_engine.worker.job import Job, not_finite
@@ -84,7 +85,11 @@ class Generation(Job):
         self._speculates = speculates and request.max_length - len(self.tokens) > 2
         if matcher:
             self._constraint = Constraint(
-                matcher, self._writer, request, has_schemas=self._form.has_schemas, speculates=self._speculates
+                matcher,
+                self._writer,
+                request,
+                has_schemas=self._form.has_schemas,
+                most_guesses=LONGEST_DRAFT if self._speculates else 0,
             )
         self._read_tokens()
 
